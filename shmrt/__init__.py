@@ -1,0 +1,46 @@
+"""Named shared-memory resources: one copy of the data, any number of processes, and any of them may be killed."""
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import EXTENSION_SUFFIXES
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if sys.platform != "linux":
+    raise ImportError(f"shmrt runs only on Linux, since it relies on /dev/shm and file locks; this is {sys.platform}.")
+if not os.path.exists(f"{__path__[0]}/memory/mapping{EXTENSION_SUFFIXES[0]}"):
+    raise ImportError("shmrt is not compiled for this Python: run `make build` or `pip install .` in its checkout.")
+
+from shmrt import errors
+from shmrt.errors import *  # noqa: F403
+
+# Names load on first use, so that a web worker with one table does not import the loader.
+_HOMES = {
+    "attach": "shmrt.registry",
+    "collect_garbage": "shmrt.memory.inventory",
+    "reset": "shmrt.memory.inventory",
+    "resources": "shmrt.memory.inventory",
+}
+_SUBMODULES = ("ray", "snapshot", "torch")
+
+__all__ = [*errors.__all__, *_HOMES]
+
+if TYPE_CHECKING:
+    from shmrt.memory.inventory import collect_garbage as collect_garbage
+    from shmrt.memory.inventory import reset as reset
+    from shmrt.memory.inventory import resources as resources
+    from shmrt.registry import attach as attach
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"shmrt.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shmrt' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

@@ -1,0 +1,96 @@
+"""Every error that shmrt raises. Each derives from `ShmrtError` and from the built-in that a caller would expect."""
+
+
+class ShmrtError(Exception):
+    """Base of all shmrt's errors."""
+
+
+class InvalidArgumentError(ShmrtError, ValueError):
+    """An argument has a value or shape that cannot be used. Nothing was changed."""
+
+
+class InvalidTypeError(InvalidArgumentError, TypeError):
+    """An argument has a type or dtype that cannot be used without loss. Nothing was changed."""
+
+
+class OutOfRangeError(ShmrtError, IndexError):
+    """A position lies outside the sequence."""
+
+
+class MissingKeyError(ShmrtError, KeyError):
+    """The key is not there."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class MissingExtraError(ShmrtError, ImportError):
+    """An optional package is needed. The message gives the command that installs it."""
+
+
+class PathNotFoundError(ShmrtError, FileNotFoundError):
+    """A file or directory does not exist."""
+
+
+class CorruptDataError(ShmrtError, ValueError):
+    """A file or a segment is damaged, cut short or of another format."""
+
+
+class ResourceNotFoundError(ShmrtError, FileNotFoundError, KeyError):
+    """No resource has that name."""
+
+
+class ResourceExistsError(ShmrtError, FileExistsError):
+    """A resource has that name already, and `if_exists` is "error"."""
+
+
+class ResourceMismatchError(ShmrtError, ValueError):
+    """The resource of that name has another kind, dtype, shape, limit or layout version."""
+
+
+class ResourceGoneError(ShmrtError, FileNotFoundError):
+    """The resource behind a handle or a pickle has been unlinked or replaced."""
+
+
+class ResourceClosedError(ShmrtError, ValueError):
+    """This process closed or released the object."""
+
+
+class ResourcePermissionError(ShmrtError, PermissionError):
+    """A segment under this user's name is not private to this user."""
+
+
+class ReadOnlyError(ShmrtError, PermissionError, ValueError):
+    """The handle was opened with `readonly=True`."""
+
+
+class SharedMemoryFullError(ShmrtError, OSError):
+    """There is no room for the memory that the call needs. The resource is unchanged."""
+
+
+class SystemLimitError(ShmrtError, OSError):
+    """The system refused something else: a file descriptor, address space, or access to /dev/shm."""
+
+
+class WaitTimeoutError(ShmrtError, TimeoutError):
+    """The timeout passed first. Nothing was changed."""
+
+
+class PeerDiedError(ShmrtError, ConnectionError):
+    """The death of another process has made this wait hopeless."""
+
+
+class DuplicateKeyError(ShmrtError, KeyError, ValueError):
+    """The staging map holds that key already."""
+
+    __str__ = Exception.__str__
+
+
+class StagingFinishedError(ShmrtError, EOFError):
+    """Every producer has finished, and what was asked for will never come."""
+
+
+class StagingAbortedError(ShmrtError, RuntimeError):
+    """A process called `abort` on the staging map."""
+
+
+__all__ = [name for name in dir() if name.endswith("Error")]
