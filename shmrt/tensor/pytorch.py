@@ -1,0 +1,88 @@
+"""Zero-copy conversions between PyTorch's CPU tensors and arrays. PyTorch is imported only when one is needed."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shmrt.errors import InvalidTypeError
+from shmrt.extras import require
+from shmrt.tensor.dtypes import Array, DType, as_dtype, is_plain
+
+_SHARED_WITH_NUMPY = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+
+
+@cache
+def torch() -> Any:
+    """The `torch` module."""
+    return require("torch", extra="torch")
+
+
+def is_tensor(value: object) -> bool:
+    """Whether `value` is a PyTorch tensor."""
+    module = sys.modules.get("torch")
+    return module is not None and isinstance(value, module.Tensor)
+
+
+@cache
+def dtype_name(spec: Any) -> str:
+    """PyTorch's name for a dtype of its own or for any other spelling of one."""
+    name = str(spec).removeprefix("torch.")
+    if not isinstance(getattr(torch(), name, None), torch().dtype) or not isinstance(spec, str | torch().dtype):
+        name = as_dtype(spec).name if as_dtype(spec).isnative else ""
+    elif name in ("float", "int"):  # NumPy's meaning, as everywhere else
+        name = as_dtype(name).name
+    if not isinstance(getattr(torch(), name, None), torch().dtype):
+        raise InvalidTypeError(f"PyTorch has no dtype for {spec}.")
+    return str(getattr(torch(), name)).removeprefix("torch.")
+
+
+@cache
+def carrier(name: str) -> DType:
+    """The plain dtype that holds the bytes of PyTorch's dtype `name`."""
+    return np.dtype(name if name in _SHARED_WITH_NUMPY else f"i{getattr(torch(), name).itemsize}")
+
+
+def to_plain(tensor: Any) -> tuple[Array, str]:
+    """A plain array over a dense tensor's memory, and the name of the tensor's dtype."""
+    name = dtype_name(tensor.dtype)
+    if name not in _SHARED_WITH_NUMPY:
+        tensor = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch(), carrier(name).name))
+    return tensor.numpy(force=True), name
+
+
+def from_plain(array: Array, name: str) -> Any:
+    """The inverse of `to_plain`. PyTorch has no read-only tensors, so a read-only array is copied."""
+    tensor = torch().from_numpy(array if array.flags.writeable else array.copy())
+    return tensor if name in _SHARED_WITH_NUMPY else tensor.view(getattr(torch(), name))
+
+
+def to_array(tensor: Any) -> Array:
+    """An array of the same dtype over a dense tensor's memory."""
+    array, name = to_plain(tensor)
+    return array.view(as_dtype(name))
+
+
+def from_array(array: Array) -> Any:
+    """A tensor of the same dtype over `array`'s memory, or over a copy where PyTorch cannot use that memory."""
+    name = dtype_name(array.dtype)
+    if min(array.strides, default=0) < 0:
+        array = array.copy()
+    return from_plain(array if is_plain(array.dtype) else array.view(carrier(name)), name)
+
+
+def as_array(value: Any) -> Array:
+    """`value` as an array, without a copy if it is one or a CPU tensor. Text in lists keeps every character."""
+    if is_tensor(value):
+        return to_array(value)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidTypeError(f"the values do not form a rectangular array: {error}") from error
+    return np.asarray(value, object) if array.dtype.kind in "US" else array
