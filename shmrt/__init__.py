@@ -22,6 +22,7 @@ _HOMES = {
     "collect_garbage": "shmrt.memory.inventory",
     "reset": "shmrt.memory.inventory",
     "resources": "shmrt.memory.inventory",
+    "unlink": "shmrt.memory.inventory",
 }
 _SUBMODULES = ("ray", "snapshot", "torch")
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from shmrt.memory.inventory import collect_garbage as collect_garbage
     from shmrt.memory.inventory import reset as reset
     from shmrt.memory.inventory import resources as resources
+    from shmrt.memory.inventory import unlink as unlink
     from shmrt.registry import attach as attach
 else:
 

@@ -1,0 +1,32 @@
+from libc.stdint cimport uint64_t
+
+from shmrt.memory.layout cimport Identity
+from shmrt.memory.mapping cimport Mapping
+
+
+cdef class Description:
+    cdef Identity identity
+
+    cdef draw(self, uint64_t *draws)
+
+
+cdef class LeaseToken(Description):
+    cdef uint64_t forks_at_birth
+
+    cdef bint is_frozen(self) noexcept
+
+
+cdef class Attachment(Description):
+    cdef readonly Mapping mapping
+    cdef char *body
+    cdef readonly Py_ssize_t body_offset
+    cdef uint64_t *state
+    cdef public bint closed
+    cdef readonly str label
+
+    cpdef int check(self) except -1
+    cdef Mapping map(self, Py_ssize_t size)
+    cdef LeaseToken new_lease_token(self)
+
+
+cdef bint is_alive(Identity *me, uint64_t token) noexcept nogil
