@@ -18,6 +18,14 @@ from shmrt.errors import *  # noqa: F403
 
 # Names load on first use, so that a web worker with one table does not import the loader.
 _HOMES = {
+    "RaggedTensor": "shmrt.tensor.ragged",
+    "RawTensor": "shmrt.tensor.raw",
+    "SharedList": "shmrt.tensor.shared_list",
+    "SharedTensor": "shmrt.tensor.shared_tensor",
+    "SparseTensor": "shmrt.tensor.sparse",
+    "StringTensor": "shmrt.tensor.strings",
+    "TensorMapper": "shmrt.tensor.mapper",
+    "TensorMetadata": "shmrt.tensor.metadata",
     "attach": "shmrt.registry",
     "collect_garbage": "shmrt.memory.inventory",
     "reset": "shmrt.memory.inventory",
@@ -34,6 +42,14 @@ if TYPE_CHECKING:
     from shmrt.memory.inventory import resources as resources
     from shmrt.memory.inventory import unlink as unlink
     from shmrt.registry import attach as attach
+    from shmrt.tensor.mapper import TensorMapper as TensorMapper
+    from shmrt.tensor.metadata import TensorMetadata as TensorMetadata
+    from shmrt.tensor.ragged import RaggedTensor as RaggedTensor
+    from shmrt.tensor.raw import RawTensor as RawTensor
+    from shmrt.tensor.shared_list import SharedList as SharedList
+    from shmrt.tensor.shared_tensor import SharedTensor as SharedTensor
+    from shmrt.tensor.sparse import SparseTensor as SparseTensor
+    from shmrt.tensor.strings import StringTensor as StringTensor
 else:
 
     def __getattr__(name: str) -> Any:

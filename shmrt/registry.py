@@ -9,7 +9,10 @@ from shmrt.memory.segment import Segment
 from shmrt.memory.waiting import deadline_after
 
 # The module that defines the class of each kind.
-_KINDS: dict[str, str] = {}
+_KINDS: dict[str, str] = {
+    "SharedList": "shmrt.tensor.shared_list",
+    "SharedTensor": "shmrt.tensor.shared_tensor",
+}
 
 
 def attach(shared_name: str, container: str = "", timeout: float | None = 0, readonly: bool = False) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shmrt.errors import InvalidTypeError
+from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.tensor import pytorch, records
 from shmrt.tensor.blank import Blank
 from shmrt.tensor.dtypes import Array, as_dtype, is_plain, spell_dtype
@@ -33,6 +33,8 @@ def split(value: Any) -> Split:
     splitter = _SPLITS.get(type(value))
     if splitter is not None:
         return splitter(value) or _split_pickle(value)
+    if isinstance(value, Blank):
+        return _split_blank(value)
     if _is_cpu_tensor(value):
         return _split_tensor(value)
     if isinstance(value, tuple) and _is_bare_namedtuple(value):
@@ -141,7 +143,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         cls: Any = type(value)
-        if cls is Blank or _is_cpu_tensor(value) or (cls is np.ndarray and _is_fixed_width(value)):
+        if isinstance(value, Blank) or _is_cpu_tensor(value) or (cls is np.ndarray and _is_fixed_width(value)):
             self.leaves.append(value)
             return _leaf, (len(self.leaves) - 1,)
         if issubclass(cls, np.ndarray) and cls is not np.ndarray and _is_fixed_width(value):
@@ -189,9 +191,14 @@ def _join_pickle(_: None, pickled: bytes, leaves: list[Any], buffers: list[Array
     return unpickler.load()
 
 
+def _refuse_pickle(*_: object) -> None:
+    raise InvalidArgumentError(
+        "a value holds a pickle, and loading it can run any code. Pass allow_pickle=True if you trust its source."
+    )
+
+
 _SPLITS: dict[type, Callable[[Any], Split | None]] = {
     np.ndarray: _split_array,
-    Blank: _split_blank,
     SparseTensor: lambda sparse: (SPARSE, None, sparse.indices, sparse.values, sparse.dense_shape),
     RaggedTensor: lambda ragged: (RAGGED, None, ragged.values, ragged.row_splits),
     OrderedDict: lambda mapping: None if vars(mapping) else (ORDERED, None, dict(mapping)),
@@ -211,3 +218,4 @@ JOINS: dict[int, Callable[..., Any]] = {
     BYTEARRAY: lambda _, array: bytearray(array.data),
     PICKLED: _join_pickle,
 }
+JOINS_WITHOUT_PICKLE = JOINS | {NAMED: _refuse_pickle, PICKLED: _refuse_pickle}

@@ -10,6 +10,7 @@ from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.tensor import records
 from shmrt.tensor.dtypes import Array, DType, Shape, as_dtype, is_plain, item_type, spell_dtype
 from shmrt.tensor.metadata import TensorMetadata
+from shmrt.tensor.pytorch import as_array
 from shmrt.tensor.raw import RawTensor
 from shmrt.tensor.sparse import SparseTensor
 from shmrt.tensor.strings import StringTensor
@@ -50,7 +51,7 @@ class TensorMapper(ABC):
 
     def to_raw(self, tensor: Any, buffer: Any = None) -> RawTensor:
         """Copy `tensor` to the start of `buffer` (by default a new one). Its `metadata` lets others map the copy."""
-        array = self._convert(tensor)
+        array = self.convert(tensor)
         parts = self.split(array)
         metadata = TensorMetadata(array.shape, sum(part.nbytes for part in parts), self.dtype)
         raw = RawTensor(np.empty(metadata.tensor_size_bytes, np.uint8) if buffer is None else buffer, metadata)
@@ -63,6 +64,10 @@ class TensorMapper(ABC):
         return raw
 
     @abstractmethod
+    def convert(self, tensor: Any) -> Array:
+        """`tensor` as an array of this dtype. Floats are rounded to the nearest; any other change of value raises."""
+
+    @abstractmethod
     def split(self, array: Array) -> list[Array]:
         """Arrays of plain numbers that hold `array`, in their order in a raw tensor; views where that is possible."""
 
@@ -73,9 +78,6 @@ class TensorMapper(ABC):
     @abstractmethod
     def _view(self, memory: Array, shape: Shape, fixed_bytes: int) -> Any: ...
 
-    @abstractmethod
-    def _convert(self, tensor: Any) -> Array: ...
-
     def _memory_of(self, raw: RawTensor) -> Array:
         if not isinstance(raw, RawTensor):
             raise InvalidTypeError(f"expected a RawTensor, not a {type(raw).__name__}.")
@@ -84,7 +86,7 @@ class TensorMapper(ABC):
         return raw.memory
 
     def _dense(self, tensor: Any) -> Any:
-        return self.map_dense(tensor) if isinstance(tensor, RawTensor) else self._convert(tensor)
+        return self.map_dense(tensor) if isinstance(tensor, RawTensor) else self.convert(tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorMapper.for_dtype, (self.spelling,)
@@ -114,15 +116,16 @@ class FixedWidthMapper(TensorMapper):
     def _view(self, memory: Array, shape: Shape, fixed_bytes: int) -> Array:
         return self.join([memory[:fixed_bytes]], shape)
 
-    def _convert(self, tensor: Any) -> Array:
+    def convert(self, tensor: Any) -> Array:
         try:
-            given = np.asarray(tensor)
+            given = as_array(tensor)
             if given.dtype == self.dtype:
                 return given
+            if given.dtype.kind == "c" and self.dtype.kind != "c":
+                raise ValueError("they are complex")
             with np.errstate(invalid="ignore"):
-                array = np.asarray(tensor, self.dtype)
-            rounds = self.dtype.kind in "fcV" and (given.dtype.kind != "c" or self.dtype.kind == "c")
-            if not rounds and not np.array_equal(given, array):
+                array = np.asarray(tensor if isinstance(tensor, list | tuple) else given, self.dtype)
+            if given.size and self.dtype.kind in "biuSU" and not np.array_equal(given, array):
                 raise ValueError("some would change")
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidTypeError(f"the values cannot be stored as {self.spelling}: {error}") from error
@@ -141,7 +144,7 @@ class StringMapper(TensorMapper):
     def _view(self, memory: Array, shape: Shape, fixed_bytes: int) -> StringTensor:
         return StringTensor(memory[:fixed_bytes], memory[fixed_bytes:], shape, self.dtype)
 
-    def _convert(self, tensor: Any) -> Array:
+    def convert(self, tensor: Any) -> Array:
         array = np.asarray(tensor, object)
         if not records.all_strings(array.ravel().tolist()):
             raise InvalidTypeError("a string tensor must be rectangular and hold only str and bytes.")

@@ -35,8 +35,8 @@ class TensorMetadata:
         if unknown_rank and self._shape is not None:
             raise InvalidArgumentError(f"a tensor of unknown rank cannot have the shape {self._shape}.")
         if tensor_size_bytes is None:
-            sized = self._dtype is not None and not self._dtype.hasobject and self.is_fully_defined
-            tensor_size_bytes = math.prod(self._shape or ()) * self._dtype.itemsize if sized and self._dtype else 0
+            itemsize = 0 if self._dtype is None or self._dtype.hasobject else self._dtype.itemsize
+            tensor_size_bytes = math.prod(self._shape or ()) * itemsize if self.is_fully_defined else 0
         try:
             self._size = operator.index(tensor_size_bytes)
         except TypeError:
@@ -84,6 +84,24 @@ class TensorMetadata:
             return cls(shape, size, dtype, unknown_rank=unknown_rank)
         except (ValueError, TypeError) as error:
             raise CorruptDataError(f"these bytes did not come from TensorMetadata.to_bytes: {error}") from error
+
+    def to_proto(self) -> bytes:
+        """TensorFlow's `TensorMetadata` message, serialized. It has no field for the dtype."""
+        from shmrt.tensor import protos
+
+        message = protos.shapes.TensorMetadata(tensor_size_bytes=self._size)
+        if self.has_tensor_shape:
+            protos.write_shape(message.tensor_shape, self._shape)
+        return message.SerializeToString()
+
+    @classmethod
+    def from_proto(cls, data: bytes, dtype: Any = None) -> Self:
+        """The inverse of `to_proto`."""
+        from shmrt.tensor import protos
+
+        message = protos.parse(protos.shapes.TensorMetadata, data)
+        shape = protos.read_shape(message.tensor_shape) if message.HasField("tensor_shape") else None
+        return cls(shape, message.tensor_size_bytes, dtype, unknown_rank=message.tensor_shape.unknown_rank)
 
     def __eq__(self, other: object) -> bool:
         return self.to_bytes() == other.to_bytes() if isinstance(other, TensorMetadata) else NotImplemented

@@ -3,7 +3,7 @@
 
 In the structure, None, bools, 64-bit integers, floats and short strings stand for themselves. An empty list stands
 for the next array. Any other list starts with a tag: negative for the types handled here, and otherwise a kind from
-`leaves`, which handles the rest. Structures live only in shared memory and may hold pickles: they are no file format.
+`leaves`, which handles the rest. Saved staging maps hold structures, so a tag keeps its number and meaning for ever.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ from msgpack import Packer, unpackb
 
 from shmrt.errors import InvalidArgumentError
 from shmrt.tensor.blank import Blank
-from shmrt.tensor.leaves import JOINS, is_plain_blank, split
+from shmrt.tensor.leaves import JOINS, JOINS_WITHOUT_PICKLE, is_plain_blank, split
 
 __all__ = ["Blank", "flatten", "unflatten"]
 
@@ -60,13 +60,13 @@ def flatten(value: Any) -> tuple[bytes, list[Any], int]:
     return Packer(buf_size=512).pack(tree), encoder.arrays, encoder.array_bytes + encoder.inline_bytes
 
 
-def unflatten(structure: object, arrays: list[Any]) -> Any:
+def unflatten(structure: object, arrays: list[Any], allow_pickle: bool = True) -> Any:
     """Rebuild a value around C-contiguous `arrays` of the dtypes and shapes that `flatten` gave, without copying them.
 
     PyTorch has no read-only tensors, so a tensor whose array is read-only is a copy.
     """
     decoder: _Decoder = _Decoder.__new__(_Decoder)
-    decoder.arrays = arrays
+    decoder.arrays, decoder.joins = arrays, JOINS if allow_pickle else JOINS_WITHOUT_PICKLE
     return decoder.decode(unpackb(structure))
 
 
@@ -116,7 +116,7 @@ class _Encoder:
             return [COMPLEX, value.real, value.imag]
         elif cls in _SCALAR_NUMBERS:
             return self.encode_scalar(value, _SCALAR_NUMBERS[cls])
-        elif cls is Blank and is_plain_blank(value):
+        elif isinstance(value, Blank) and is_plain_blank(value):
             return self.encode_array(value, value.nbytes)
         return self.encode_items(list(split(value)), 2, depth)
 
@@ -189,6 +189,7 @@ class _Encoder:
 @cython.cclass
 class _Decoder:
     arrays: list[Any]
+    joins: dict[int, Any]
     used: cython.Py_ssize_t
 
     @cython.cfunc
@@ -211,10 +212,10 @@ class _Decoder:
                 mapping[key] = self.decode(node[position + 1])
             return mapping
         if tag == SCALAR:
-            bits = cython.declare(cython.longdouble[2])  # an aligned copy
-            memcpy(
-                bits, PyBytes_AS_STRING(node[2]), min(len(node[2]), cython.cast(cython.Py_ssize_t, cython.sizeof(bits)))
-            )
+            bits = cython.declare(cython.longdouble[2], [0, 0])  # an aligned copy
+            stored: bytes = node[2]
+            room: cython.Py_ssize_t = cython.sizeof(bits)
+            memcpy(bits, PyBytes_AS_STRING(stored), min(len(stored), room))
             dtype = _SCALAR_DTYPES[node[1]]
             return PyArray_Scalar(bits, cython.cast(cython.p_void, dtype), cython.NULL)
         del node[0]
@@ -225,11 +226,11 @@ class _Decoder:
         if tag == TUPLE:
             return tuple(node)
         if tag == ENCODED_TEXT:
-            return cython.cast(bytes, node[0]).decode("utf-8", "surrogatepass")
+            return str(node[0], "utf-8", "surrogatepass")
         if tag == LONG_BYTES:
             return node[0].tobytes()
         if tag == BIG_INTEGER:
             return int.from_bytes(node[0], signed=True)
         if tag == COMPLEX:
             return complex(node[0], node[1])
-        return JOINS[tag](*node)
+        return self.joins[tag](*node)

@@ -6,7 +6,8 @@ its kind (bytes, UTF-8 text, a pickle or an int64). String tensors and shared li
 """
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import cython
@@ -17,7 +18,9 @@ from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.cpython.unicode import PyUnicode_AsEncodedString, PyUnicode_DATA, PyUnicode_DecodeUTF8
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
-from cython.cimports.shmrt.tensor.intrinsics import is_ascii, prefetch
+from cython.cimports.shmrt.memory.libc import prefetch
+from cython.cimports.shmrt.memory.liveness import Attachment
+from cython.cimports.shmrt.tensor.intrinsics import is_ascii
 
 from shmrt.errors import CorruptDataError, InvalidTypeError, OutOfRangeError
 
@@ -27,6 +30,7 @@ PICKLE = cython.declare(cython.int, 2)
 INTEGER = cython.declare(cython.int, 3)
 
 AHEAD = cython.declare(cython.Py_ssize_t, 8)
+RUN = 64  # records that iteration decodes at a time
 
 
 @cython.final
@@ -93,6 +97,10 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
         end = data.used * 4 + kind
         ends.append(cython.address(end), 8)
     return ends.finish(), data.finish()
+
+
+def has_pickles(ends: Any) -> bool:
+    return bool(((ends.view(np.uint64) & 3) == PICKLE).any())
 
 
 def _pickled(item: object, position: int) -> bytes:
@@ -168,6 +176,7 @@ class Records:
                 return pickle.loads(PyBytes_FromStringAndSize(self._data + start, stop - start))
         raise CorruptDataError(f"item {position} has an offset or a kind that does not fit its buffer.")
 
+    @cython.ccall
     def get(self, index: object) -> Any:
         """The item at `index`; negative indices count from the end."""
         return self._read(self._position(index))
@@ -192,3 +201,45 @@ class Records:
             if i >= 0:
                 items.append(self._read(positions[i]))
         return items
+
+
+@cython.cclass
+class ListCore:
+    """The reading half of `SharedList`, compiled so that indexing runs no Python code."""
+
+    _attachment: Attachment
+    _records: Records
+
+    def _use(self, attachment: Attachment, records: Records) -> None:
+        self._attachment, self._records = attachment, records
+
+    @cython.cfunc
+    @cython.nonecheck(True)
+    def _contents_now(self) -> Records:
+        self._attachment.check()
+        return self._records
+
+    def __len__(self) -> int:
+        return self._contents_now()._count
+
+    def __getitem__(self, index: Any) -> Any:
+        records: Records = self._contents_now()
+        if type(index) is not int:
+            if isinstance(index, slice):
+                return records.take(list(range(records._count)[index]))
+            if isinstance(index, (list, range)) or getattr(index, "ndim", 0) > 0:
+                return self.__getitems__(index)
+        return records.get(index)
+
+    def __getitems__(self, indices: Any) -> list[Any]:
+        """The records at `indices`, faster than one by one. PyTorch's DataLoader and shmrt's Loader call this."""
+        positions = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        if positions and type(positions[0]) is bool:
+            raise InvalidTypeError("a SharedList takes positions, not a mask: pass np.flatnonzero(mask).")
+        return self._contents_now().take(positions)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(map(self._run_from, range(0, len(self), RUN)))
+
+    def _run_from(self, start: int) -> list[Any]:
+        return self._contents_now().span(start, start + RUN)
