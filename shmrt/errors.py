@@ -1,5 +1,8 @@
 """Every error that shmrt raises. Each derives from `ShmrtError` and from the built-in that a caller would expect."""
 
+from collections.abc import Callable
+from typing import Any
+
 
 class ShmrtError(Exception):
     """Base of all shmrt's errors."""
@@ -83,6 +86,24 @@ class DuplicateKeyError(ShmrtError, KeyError, ValueError):
     """The staging map holds that key already."""
 
     __str__ = Exception.__str__
+
+
+class KeySkippedError(MissingKeyError):
+    """The key was passed to `skip`, so it will never come."""
+
+
+class EntryTooLargeError(InvalidArgumentError):
+    """The entry could never fit, as it alone exceeds `memory_limit`."""
+
+
+class PoisonedEntryError(PeerDiedError):
+    """Every process that claimed this entry died. It has left the map: `key` is its key, and `load()` its value."""
+
+    key: int
+    load: Callable[[], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, {"key": self.key}
 
 
 class StagingFinishedError(ShmrtError, EOFError):

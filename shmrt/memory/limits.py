@@ -48,6 +48,12 @@ def no_room(fd: int, needed: int) -> SharedMemoryFullError:
     )
 
 
+def reservation_error(fd: int, code: int, needed: int) -> OSError:
+    if code in (errno.ENOSPC, errno.ENOMEM):
+        return no_room(fd, needed)
+    return refusal(code, f"reserve {needed:,} bytes of shared memory")
+
+
 def require_room(fd: int, needed: int) -> None:
     """Refuse at once what cannot fit, rather than fill the file system to find out."""
     if needed > free_bytes(fd):

@@ -1,4 +1,4 @@
-# cython: language_level=3
+# cython: language_level=3, no_gc=True
 # mypy: disable-error-code="attr-defined"
 """Who is alive, as told by the kernel.
 

@@ -2,7 +2,6 @@ cdef class Mapping:
     cdef char *base
     cdef readonly Py_ssize_t size
 
-    cpdef reserve(self, int fd, Py_ssize_t start, Py_ssize_t stop)
 
-
+cdef int reserve_pages(int fd, char *base, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
 cdef void give_back(int fd, Py_ssize_t start, Py_ssize_t stop) noexcept nogil

@@ -7,7 +7,7 @@ A mapping has no `close`: it goes with its last reference, so no view or running
 
 import cython
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
-from cython.cimports.libc.errno import EINTR, ENOMEM, ENOSPC, errno
+from cython.cimports.libc.errno import EINTR, errno
 from cython.cimports.posix.mman import (
     MAP_ANONYMOUS,
     MAP_FAILED,
@@ -23,7 +23,7 @@ from cython.cimports.posix.mman import (
 )
 from cython.cimports.shmrt.memory.libc import FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, fallocate, getpagesize
 
-from shmrt.memory.limits import no_room, refusal, require_room
+from shmrt.memory.limits import refusal, require_room, reservation_error
 
 HUGE_PAGE = cython.declare(cython.Py_ssize_t, 2 << 20)
 MADV_COLLAPSE = cython.declare(cython.int, 25)  # older headers lack it, and older kernels refuse it harmlessly
@@ -61,19 +61,13 @@ class Mapping:
     def __getbuffer__(self, view: cython.pointer[cython.Py_buffer], flags: cython.int):  # type: ignore[no-untyped-def]
         PyBuffer_FillInfo(view, self, self.base, self.size, False, flags)
 
-    @cython.ccall
-    def reserve(self, fd: cython.int, start: cython.Py_ssize_t, stop: cython.Py_ssize_t) -> object:
+    def reserve(self, fd: cython.int, start: cython.Py_ssize_t, stop: cython.Py_ssize_t) -> None:
         """Back `start` (a multiple of the page size) to `stop` with pages, or raise and back none of it."""
         require_room(fd, stop - start)
         with cython.nogil:
-            code: cython.int = _allocate(fd, self.base, start, stop)
-            if code:
-                give_back(fd, start, stop)
-        if code == ENOSPC or code == ENOMEM:  # noqa: SIM109
-            raise no_room(fd, stop - start)
+            code: cython.int = reserve_pages(fd, self.base, start, stop)
         if code:
-            raise refusal(code, f"reserve {stop - start:,} bytes of shared memory")
-        return None
+            raise reservation_error(fd, code, stop - start)
 
 
 @cython.cfunc
@@ -94,8 +88,9 @@ def _round_up(size: cython.Py_ssize_t, unit: cython.Py_ssize_t) -> cython.Py_ssi
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _allocate(fd: cython.int, base: cython.p_char, start: cython.Py_ssize_t, stop: cython.Py_ssize_t) -> cython.int:
+def reserve_pages(fd: cython.int, base: cython.p_char, start: cython.Py_ssize_t, stop: cython.Py_ssize_t) -> cython.int:
     """Returns an errno, or 0. Collapsing a nearly empty range is the cheapest way to get zeroed huge pages."""
+    first: cython.Py_ssize_t = start
     while start < stop:
         step: cython.Py_ssize_t = min(_round_up(start + 1, HUGE_PAGE), stop) - start
         if step == HUGE_PAGE and fallocate(fd, 0, start + step - 1, 1) == 0:
@@ -103,5 +98,7 @@ def _allocate(fd: cython.int, base: cython.p_char, start: cython.Py_ssize_t, sto
         if fallocate(fd, 0, start, step) == 0:
             start += step
         elif errno != EINTR:
-            return errno
+            code: cython.int = errno
+            give_back(fd, first, stop)
+            return code
     return 0

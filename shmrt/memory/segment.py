@@ -193,11 +193,21 @@ class Segment:
             attachment.check()
         return mapping
 
-    def open_part(self, number: int) -> Mapping | None:
-        """None if the part has been removed."""
+    def open_part(self, number: int, span: int = 0) -> Mapping | None:
+        """Map a part, over at least `span` bytes of address space if it is to grow. None if it has been removed."""
         if (file := files.open_file(self._part_name(number))) is None:
             return None
-        return Mapping(file.fileno(), os.fstat(file.fileno()).st_size)
+        return Mapping(file.fileno(), max(span, os.fstat(file.fileno()).st_size))
+
+    def extend_part(self, number: int, start: int, stop: int) -> bool:
+        """Grow a part, reserved up to `start`, to `stop`. False if it has been removed.
+
+        Nobody else may be extending it, as a failure gives back all above `start`. Safe to repeat after a death.
+        """
+        if (file := files.open_file(self._part_name(number))) is None:
+            return False
+        Mapping(file.fileno(), stop).reserve(file.fileno(), start + -start % os.sysconf("SC_PAGE_SIZE"), stop)
+        return True
 
     def remove_parts(self, doomed: Callable[[int], bool]) -> None:
         """Remove the parts whose numbers are `doomed`. Each one's memory returns once nobody maps it."""
