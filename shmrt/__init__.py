@@ -18,6 +18,8 @@ from shmrt.errors import *  # noqa: F403
 
 # Names load on first use, so that a web worker with one table does not import the loader.
 _HOMES = {
+    "LMDBDataset": "shmrt.datasets.dataset",
+    "LMDBSamples": "shmrt.datasets.samples",
     "RaggedTensor": "shmrt.tensor.ragged",
     "RawTensor": "shmrt.tensor.raw",
     "SharedList": "shmrt.tensor.shared_list",
@@ -31,12 +33,16 @@ _HOMES = {
     "reset": "shmrt.memory.inventory",
     "resources": "shmrt.memory.inventory",
     "unlink": "shmrt.memory.inventory",
+    "write_lmdb": "shmrt.datasets.writer",
 }
 _SUBMODULES = ("ray", "snapshot", "torch")
 
 __all__ = [*errors.__all__, *_HOMES]
 
 if TYPE_CHECKING:
+    from shmrt.datasets.dataset import LMDBDataset as LMDBDataset
+    from shmrt.datasets.samples import LMDBSamples as LMDBSamples
+    from shmrt.datasets.writer import write_lmdb as write_lmdb
     from shmrt.memory.inventory import collect_garbage as collect_garbage
     from shmrt.memory.inventory import reset as reset
     from shmrt.memory.inventory import resources as resources

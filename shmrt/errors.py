@@ -34,6 +34,14 @@ class PathNotFoundError(ShmrtError, FileNotFoundError):
     """A file or directory does not exist."""
 
 
+class PathExistsError(ShmrtError, FileExistsError):
+    """A file is in the way. Nothing was changed."""
+
+
+class PathAccessError(ShmrtError, OSError):
+    """The system refused to read or write a file. `errno` says why."""
+
+
 class CorruptDataError(ShmrtError, ValueError):
     """A file or a segment is damaged, cut short or of another format."""
 
@@ -83,7 +91,7 @@ class PeerDiedError(ShmrtError, ConnectionError):
 
 
 class DuplicateKeyError(ShmrtError, KeyError, ValueError):
-    """The staging map holds that key already."""
+    """The staging map holds that key already, or it comes twice among the records for a file."""
 
     __str__ = Exception.__str__
 
@@ -112,6 +120,18 @@ class StagingFinishedError(ShmrtError, EOFError):
 
 class StagingAbortedError(ShmrtError, RuntimeError):
     """A process called `abort` on the staging map."""
+
+
+class DatasetChangedError(ShmrtError, RuntimeError):
+    """A writer has moved on from the snapshot that an LMDB dataset reads. `refresh()` follows it."""
+
+
+class DatasetLayoutError(ShmrtError, ValueError):
+    """An LMDB's layout or encoding cannot be told, or is not the one asked for. The message names the argument."""
+
+
+class DatasetLockError(ShmrtError, OSError):
+    """An LMDB cannot be locked, or another process is writing it."""
 
 
 __all__ = [name for name in dir() if name.endswith("Error")]

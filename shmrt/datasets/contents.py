@@ -1,0 +1,133 @@
+"""What a dataset holds between two refreshes: one snapshot of each file, and what is worked out from them."""
+
+import contextlib
+import hashlib
+import pickle
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmrt.datasets import index
+from shmrt.datasets.files import Snapshot, Version, find_data_files
+from shmrt.datasets.pins import take_pins
+from shmrt.datasets.positions import Positions
+from shmrt.datasets.shared import LMDBIndex, share
+from shmrt.datasets.tree import Tree
+from shmrt.errors import ResourceClosedError, SharedMemoryFullError
+
+INLINE_BYTES = 560  # a longer list of files travels through shared memory, so that any pickle stays under 1 KB
+
+
+class Settings(NamedTuple):
+    filenames: list[str]
+    db: bytes | None
+    readahead: bool | None
+    lock: bool | None
+
+
+class Opened(NamedTuple):
+    trees: list[Tree]
+    dense: list[bool]
+    digest: str
+
+
+class Contents:
+    """An unpickled one opens its files on first use, so that an error reaches the code that reads."""
+
+    def __init__(self, settings: Settings, versions: list[Version]) -> None:
+        self.settings = settings
+        self.versions = versions
+        self.positions: Positions | None = None
+        self.closed = False
+        self._opened: Opened | None = None
+        self._handles: list[LMDBIndex] = []
+        self._manifest: bytes | LMDBIndex | None = None
+
+    @classmethod
+    def newest(cls, settings: Settings) -> Self:
+        paths = find_data_files(settings.filenames)
+        # A pin protects its own snapshot and every later one, so it is taken first.
+        pins = take_pins(paths, settings.lock)
+        snapshots = [Snapshot(path, settings.readahead, pin) for path, pin in zip(paths, pins, strict=True)]
+        contents = cls(settings, [snapshot.version for snapshot in snapshots])
+        contents._opened = contents._open_trees(snapshots)
+        return contents
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ResourceClosedError(f"the LMDB dataset {self.settings.filenames[0]!r} is closed.")
+
+    def open(self) -> Opened:
+        opened = self._opened
+        if opened is None:
+            versions = self.versions
+            self.require_open()
+            snapshots = [Snapshot(version.path, self.settings.readahead, version.pin, version) for version in versions]
+            opened = self._opened = self._open_trees(snapshots)
+            self._stay_closed()
+        return opened
+
+    def _open_trees(self, snapshots: list[Snapshot]) -> Opened:
+        trees, dense = [], []
+        digest = hashlib.blake2b(repr((index.LAYOUT, self.settings.db)).encode(), digest_size=12)
+        for snapshot in snapshots:
+            tree, info = snapshot.open_tree(self.settings.db)
+            trees.append(tree)
+            dense.append(snapshot.is_dense(info))
+            version = snapshot.version
+            digest.update(b"%d %d %d %b" % (snapshot.device, version.inode, version.modified, version.meta.stamp))
+        return Opened(trees, dense, digest.hexdigest())
+
+    def index(self) -> Positions:
+        """Attach to the position index, or build it. Callers try `positions` first."""
+        opened = self.open()
+        words = self.share("positions", lambda: index.build_index(opened.trees, opened.dense))
+        positions = Positions(opened.trees, index.Index(words, len(opened.trees)))
+        self.positions = positions
+        self._stay_closed()
+        return positions
+
+    def _stay_closed(self) -> None:
+        """Undo what was just set up, if another thread has closed the dataset meanwhile."""
+        if self.closed:
+            self.close()
+
+    def share(self, what: str, build: Callable[[], list[NDArray[np.int64]]]) -> NDArray[np.int64]:
+        """Something worked out from these very snapshots, once for the whole host."""
+        words, handle = share(f"{what} {self.open().digest}", build)
+        if handle:
+            self._handles.append(handle)
+            self._stay_closed()
+        return words
+
+    def close(self) -> None:
+        """Calls and iterators that are under way hold their own references to the mappings, and finish."""
+        self.closed = True
+        self._opened, self.positions, self.versions = None, None, []
+        self.release()
+
+    def release(self) -> None:
+        """Stop offering the shared arrays to other processes. They stay readable here."""
+        while self._handles:
+            with contextlib.suppress(IndexError):  # another thread is closing too
+                self._handles.pop().close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.require_open()
+        if self._manifest is None:
+            manifest = self._manifest = zlib.compress(pickle.dumps((self.settings, self.versions)))
+            if len(manifest) > INLINE_BYTES:
+                with contextlib.suppress(SharedMemoryFullError):
+                    self._manifest = LMDBIndex(None, lambda: [np.frombuffer(manifest, np.uint8)])
+                    self._handles.append(self._manifest)
+        return _unpickle, (self._manifest,)
+
+
+def _unpickle(manifest: bytes | LMDBIndex) -> Contents:
+    if isinstance(manifest, LMDBIndex):
+        with manifest:
+            return _unpickle(bytes(manifest.contents()))
+    return Contents(*pickle.loads(zlib.decompress(manifest)))

@@ -1,0 +1,14 @@
+from libc.stdint cimport uint8_t, uint64_t
+
+from shmrt.datasets.structs cimport File
+
+cdef class Tree:
+    cdef File scattered
+    cdef File sequential
+    cdef object _mappings
+    cdef readonly object snapshot
+
+    cdef int vouch(self, bint readable) except -1
+    cdef object find(self, bytes key, bint names)
+
+cdef bytes copy_out(const uint8_t* start, uint64_t size)

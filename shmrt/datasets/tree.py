@@ -1,0 +1,239 @@
+# cython: language_level=3
+"""One database of one mapped file, read without an index: by key, in order, or scanned to build the index.
+
+Every result is copied out of the mapping first and vouched for afterwards, so none can hold a later writer's bytes.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import cython
+import numpy as np
+from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.errno import errno
+from cython.cimports.libc.stdint import INT32_MAX, UINT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcmp, memcpy, strerror
+from cython.cimports.posix.mman import MADV_RANDOM, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap, munmap
+from cython.cimports.shmrt.datasets.btree import is_intact, next_run, read_record, start_walk
+from cython.cimports.shmrt.datasets.structs import (
+    DAMAGED,
+    INTEGER_KEYS,
+    REVERSED_KEYS,
+    STAMP_SIZE,
+    File,
+    Record,
+    Run,
+    Walk,
+)
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+RUN_WORDS = cython.sizeof(Run) // 8
+LONG_COPY = cython.declare(uint64_t, 256 * 1024)  # worth the risk of waiting for the GIL afterwards
+
+
+@cython.cfunc
+def copy_out(start: cython.p_const_uchar, size: uint64_t) -> bytes:
+    if size < LONG_COPY:
+        return PyBytes_FromStringAndSize(cython.cast(cython.p_const_char, start), size)
+    copy: bytes = PyBytes_FromStringAndSize(cython.NULL, size)
+    target: cython.p_char = PyBytes_AS_STRING(copy)
+    with cython.nogil:
+        memcpy(target, start, size)
+    return copy
+
+
+@cython.final
+@cython.cclass
+class FileMapping:
+    """A whole file, read-only. Unlike `mmap.mmap`, it keeps no descriptor."""
+
+    base: cython.pointer[uint8_t]
+    size: uint64_t
+
+    def __init__(self, descriptor: cython.int, size: uint64_t, readahead: cython.bint) -> None:
+        address: cython.p_void = mmap(cython.NULL, size, PROT_READ, MAP_SHARED, descriptor, 0)
+        if address == MAP_FAILED:
+            code: cython.int = errno
+            raise OSError(code, strerror(code).decode())
+        self.base, self.size = cython.cast(cython.pointer[uint8_t], address), size
+        if not readahead:
+            madvise(address, size, MADV_RANDOM)
+
+    def __dealloc__(self) -> None:
+        if self.base:
+            munmap(self.base, self.size)
+
+
+@cython.final
+@cython.cclass
+class Tree:
+    """The tree at page `root` of a `Snapshot`. The kernel's readahead is set per mapping, so there are two."""
+
+    def __init__(self, snapshot: Any, root: uint64_t, flags: uint32_t) -> None:
+        scattered: FileMapping
+        sequential: FileMapping
+        self.snapshot = snapshot
+        self._mappings = scattered, sequential = snapshot.mappings
+        meta = snapshot.meta
+        file = cython.declare(File)
+        file.base, file.size = scattered.base, scattered.size
+        file.page_size, file.header_size = meta.page_size, meta.header_size
+        file.page_count = file.size // file.page_size
+        file.origin, file.key_padding = (meta.header_size, 1) if meta.version == 3 else (0, 0)
+        file.root, file.tree_flags = root, flags
+        file.stamp_at = meta.stamp_at
+        memcpy(file.stamp, PyBytes_AS_STRING(meta.stamp), STAMP_SIZE)
+        self.scattered = self.sequential = file
+        self.sequential.base = sequential.base
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def vouch(self, readable: cython.bint) -> cython.int:
+        """Raise unless what was just read is the snapshot's. A writer's work looks like damage, so it comes first."""
+        if not is_intact(cython.address(self.scattered)):
+            self.snapshot.require_pin()
+        if not readable:
+            raise self.snapshot.damage()
+        return 0
+
+    @cython.cfunc
+    def find(self, key: bytes, names: cython.bint) -> object:
+        walk = cython.declare(Walk)
+        run = cython.declare(Run)
+        record = cython.declare(Record)
+        file: cython.pointer[File] = cython.address(self.scattered)
+        size: uint64_t = len(key)
+        walk.names, walk.fetch_children = names, False
+        start_walk(file, cython.address(walk), key, size)
+        count: int32_t = next_run(file, cython.address(walk), 1, cython.address(run))
+        if count > 0 and not read_record(file, cython.address(run), run.slot, cython.address(record)):
+            count = DAMAGED
+        value = None
+        if count > 0 and record.key_size == size and not memcmp(file.base + record.key, PyBytes_AS_STRING(key), size):
+            if record.value_size > file.page_size:
+                file = cython.address(self.sequential)  # or storage would be read a page at a time
+            value = copy_out(file.base + record.value, record.value_size)
+        self.vouch(count != DAMAGED)
+        return value
+
+    def scan(self, number: uint32_t, first: int64_t, dense: cython.bint) -> "tuple[list[NDArray[Any]], list[int]]":
+        """Check every node, touching no overflow page, and return the runs of file `number` from position `first` on.
+
+        Also returns the counts of records, key bytes and value bytes, and the smallest and largest value's size.
+        `dense` says that the file is mostly this tree's pages, so that reading ahead wastes nothing.
+        """
+        walk = cython.declare(Walk)
+        record = cython.declare(Record)
+        file: cython.pointer[File] = cython.address(self.sequential) if dense else cython.address(self.scattered)
+        run: cython.pointer[Run]
+        slot: int32_t
+        count: int32_t = 1
+        position: int64_t = first
+        key_bytes: int64_t = 0
+        value_bytes: int64_t = 0
+        smallest: uint32_t = UINT32_MAX
+        largest: uint32_t = 0
+        walk.names, walk.fetch_children = False, not dense
+        start_walk(file, cython.address(walk), cython.NULL, 0)
+        chunks = []
+        while count:  # in chunks, between which signals are handled
+            chunk = np.empty((min(self.snapshot.meta.page_count + 1, 16384), RUN_WORDS), np.int64)
+            words: int64_t[:, ::1] = chunk
+            filled: cython.Py_ssize_t = 0
+            with cython.nogil:
+                while count > 0 and filled < words.shape[0]:
+                    run = cython.cast(cython.pointer[Run], cython.address(words[filled, 0]))
+                    run.first, run.file = position, number
+                    count = next_run(file, cython.address(walk), INT32_MAX, run)
+                    for slot in range(run.slot, run.slot + count):
+                        if not read_record(file, run, slot, cython.address(record)):
+                            count = DAMAGED
+                            break
+                        key_bytes += record.key_size
+                        value_bytes += record.value_size
+                        smallest, largest = min(smallest, record.value_size), max(largest, record.value_size)
+                    position += count
+                    filled += count > 0
+            self.vouch(count != DAMAGED)
+            PyErr_CheckSignals()
+            chunks.append(chunk[:filled].copy())
+        return chunks, [position - first, key_bytes, value_bytes, smallest, largest]
+
+
+def find_first(trees: "Iterable[Tree]", key: bytes, names: cython.bint = False) -> bytes | None:
+    """The first value under `key`. With `names`, the description of the sub-database of that name."""
+    tree: Tree
+    for tree in trees:
+        value = tree.find(key, names)
+        if value is not None:
+            return value
+    return None
+
+
+@cython.final
+@cython.cclass
+class Cursor:
+    """The keys, values or pairs of a tree, in its order, where the key starts with `prefix`, or is it if `exact`."""
+
+    _tree: Tree
+    _prefix: bytes
+    _keys: cython.bint
+    _values: cython.bint
+    _exact: cython.bint
+    _together: cython.bint  # the matching keys are neighbours
+    _file: cython.pointer[File]
+    _walk: Walk
+    _run: Run
+    _slot: int32_t
+    _left: int32_t
+
+    def __init__(
+        self,
+        tree: Tree,
+        prefix: bytes = b"",
+        *,
+        keys: cython.bint = True,
+        values: cython.bint = True,
+        exact: cython.bint = False,
+        names: cython.bint = False,
+        dense: cython.bint = True,
+    ) -> None:
+        self._tree, self._prefix, self._keys, self._values = tree, prefix, keys, values
+        self._file = cython.address(tree.sequential) if dense else cython.address(tree.scattered)
+        self._exact = exact
+        self._together = exact or not self._file.tree_flags & (REVERSED_KEYS | INTEGER_KEYS)
+        self._walk.names, self._walk.fetch_children = names, not dense and not prefix
+        start_walk(self._file, cython.address(self._walk), prefix, len(prefix) if self._together else 0)
+
+    def __iter__(self) -> "Cursor":
+        return self
+
+    def __next__(self) -> Any:
+        record = cython.declare(Record)
+        base: cython.pointer[uint8_t] = self._file.base
+        size: cython.Py_ssize_t = len(self._prefix)
+        while True:
+            if not self._left:
+                self._left = next_run(self._file, cython.address(self._walk), INT32_MAX, cython.address(self._run))
+                self._slot = self._run.slot
+            if self._left <= 0:
+                break
+            if not read_record(self._file, cython.address(self._run), self._slot, cython.address(record)):
+                self._left = DAMAGED
+                break
+            self._slot += 1
+            self._left -= 1
+            fits: cython.bint = record.key_size == size if self._exact else record.key_size >= size
+            if not fits or (size and memcmp(base + record.key, PyBytes_AS_STRING(self._prefix), size)):
+                if self._together:
+                    self._left = self._walk.leaf = self._walk.owner = 0
+                continue
+            key = copy_out(base + record.key, record.key_size) if self._keys else None
+            value = copy_out(base + record.value, record.value_size) if self._values else None
+            self._tree.vouch(True)
+            return value if key is None else key if value is None else (key, value)
+        self._tree.vouch(self._left != DAMAGED)
+        raise StopIteration

@@ -1,0 +1,182 @@
+"""Packs records into a new LMDB.
+
+The data goes to a hidden draft beside its destination, which takes its name only when complete and on disk. A writer
+holds a lock on the draft, so the next one takes over a killed writer's draft and refuses a live one's.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shmrt.datasets.files import AnyPath, absolute_paths, path_error
+from shmrt.datasets.keys import as_bytes
+from shmrt.datasets.pins import lock_path
+from shmrt.errors import (
+    DatasetLockError,
+    DuplicateKeyError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    PathAccessError,
+    PathExistsError,
+)
+
+Pair = tuple[bytes, bytes]
+CHUNK_BYTES = 8 << 20  # of one transaction
+RECORD_OVERHEAD = 128
+MAX_KEY_SIZE = 511
+MAX_VALUE_SIZE = (1 << 32) - 1
+
+
+def write_lmdb(
+    path: AnyPath, records: Mapping[Any, Any] | Iterable[Any], *, subdir: bool = True, overwrite: bool = False
+) -> int:
+    """Write a new LMDB at `path` (a directory, or one file with `subdir=False`) and return the number of records.
+
+    `records` is a mapping, (key, value) pairs in any order, or bare values, which get the keys 0000000000, 0000000001
+    and so on. Keys are bytes or str; values are those or NumPy arrays. If anything fails, nothing is changed.
+    """
+    [home] = absolute_paths([path])
+    target = os.path.realpath(os.path.join(home, "data.mdb") if subdir else home)
+    if os.path.lexists(home) and os.path.isdir(home) != subdir:
+        raise PathExistsError(
+            f"{home!r} exists and is {'not ' if subdir else ''}a directory. Pass subdir={not subdir}."
+        )
+    if isinstance(records, str | bytes) or (not hasattr(records, "__iter__") and not hasattr(records, "__getitem__")):
+        raise InvalidTypeError(f"records must be a mapping or an iterable of records, not {type(records).__name__}.")
+    with _draft(target, overwrite) as draft:
+        return _fill(draft, records.items() if isinstance(records, Mapping) else records)
+
+
+@contextlib.contextmanager
+def _draft(target: str, overwrite: bool) -> Iterator[str]:
+    folder, name = os.path.split(target)
+    draft = os.path.join(folder, f".{name}.draft")
+    with contextlib.ExitStack() as undo, contextlib.ExitStack() as holding:
+        with _naming(target):
+            for missing in _missing_folders(folder):
+                os.makedirs(missing, exist_ok=True)
+                undo.callback(_remove_if_empty, missing)
+            descriptor = _claim(draft, target)
+        holding.callback(os.close, descriptor)
+        try:
+            if not overwrite and os.path.lexists(target):
+                raise PathExistsError(f"{target!r} exists already. Pass overwrite=True to replace it.")
+            yield draft
+            with _naming(target):
+                os.fsync(descriptor)
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(lock_path(target))  # its transaction numbers are the old file's
+        except BaseException:
+            os.unlink(draft)
+            raise
+        os.rename(draft, target)
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise path_error(path, error) from None
+
+
+def _missing_folders(folder: str) -> list[str]:
+    return [] if os.path.lexists(folder) else [*_missing_folders(os.path.dirname(folder)), folder]
+
+
+def _remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
+
+
+def _claim(draft: str, target: str) -> int:
+    """Open and lock an empty draft."""
+    descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(descriptor), os.stat(draft)):  # or its writer has just published it
+            os.ftruncate(descriptor, 0)
+            return descriptor
+    except (BlockingIOError, FileNotFoundError):
+        pass
+    except BaseException:
+        os.close(descriptor)
+        raise
+    os.close(descriptor)
+    raise DatasetLockError(f"another process is writing {target!r}. Wait for it, or choose another path.")
+
+
+def _fill(draft: str, records: Iterable[Any]) -> int:
+    import lmdb
+
+    count, last_key = 0, b""
+    # Without `lib_version`, an environment variable could choose a format that most other programs cannot read.
+    with lmdb.open(draft, subdir=False, lock=False, sync=False, map_size=4 * CHUNK_BYTES, lib_version=0) as environment:
+        for chunk in _chunks(records):
+            chunk.sort(key=operator.itemgetter(0))
+            while True:
+                try:
+                    _commit(environment, chunk, append=chunk[0][0] > last_key)
+                    break
+                except lmdb.MapFullError:
+                    environment.set_mapsize(2 * environment.info()["map_size"])
+                except lmdb.Error as error:
+                    raise PathAccessError(f"cannot write {draft!r}: {error}.") from None
+            count, last_key = count + len(chunk), max(last_key, chunk[-1][0])
+    return count
+
+
+def _commit(environment: Any, chunk: list[Pair], *, append: bool) -> None:
+    with environment.begin(write=True) as transaction:
+        _, added = transaction.cursor().putmulti(chunk, overwrite=False, append=append)
+        if added == len(chunk):
+            return
+        transaction.abort()
+    with environment.begin() as before:
+        keys = itertools.pairwise([b"", *(key for key, _ in chunk)])
+        repeated = next(key for previous, key in keys if key == previous or before.get(key) is not None)
+    raise DuplicateKeyError(f"the key {repeated!r} comes twice among the records. Nothing was written.")
+
+
+def _chunks(records: Iterable[Any]) -> Iterator[list[Pair]]:
+    chunk: list[Pair] = []
+    size = 0
+    for number, record in enumerate(records):
+        if isinstance(record, tuple | list) and len(record) == 2:
+            key, value = record
+        else:
+            key, value = b"%010d" % number, record
+        if type(key) is not bytes:
+            key = as_bytes(key, f"the key of record {number}")
+        if type(value) is not bytes:
+            value = _value_bytes(value, number)
+        if not 0 < len(key) <= MAX_KEY_SIZE or len(value) > MAX_VALUE_SIZE:
+            raise InvalidArgumentError(
+                f"record {number} has a key of {len(key):,} bytes and a value of {len(value):,}. "
+                f"LMDB takes keys of 1 to {MAX_KEY_SIZE} bytes and values under 4 GiB."
+            )
+        chunk.append((key, value))
+        size += len(key) + len(value) + RECORD_OVERHEAD
+        if size >= CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _value_bytes(value: object, number: int) -> bytes:
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        return as_bytes(value, f"the value of record {number}")
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.tobytes()
+    raise InvalidTypeError(
+        f"the value of record {number} must be bytes, str or a NumPy array of plain data, not {type(value).__name__}. "
+        "Encode it first, for example with msgpack or JSON."
+    )

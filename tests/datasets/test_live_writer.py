@@ -1,0 +1,167 @@
+"""Beside a writer, a reader sees one snapshot or raises DatasetChangedError."""
+
+import itertools
+import pickle
+import shutil
+import time
+
+import numpy as np
+import pytest
+
+import shmrt
+from shmrt import DatasetChangedError, LMDBDataset
+from tests.datasets.databases import ENGINES, make, numbered, open_for_writing
+from tests.support.processes import Child, in_child
+
+engines = pytest.mark.parametrize("engine", ENGINES)
+COUNT = 200
+
+
+def generation(number):
+    """Every record differs from one commit to the next, and so does the tree's shape."""
+    return numbered(COUNT, size=(40, 3000, 700)[number % 3], mark=number)
+
+
+def commit(environment, number):
+    with environment.begin(write=True) as transaction:
+        transaction.cursor().putmulti(generation(number))
+
+
+def write_on_request(pipe, path):
+    with open_for_writing(path) as environment:
+        numbers = itertools.count(1)
+        pipe.send("open")
+        while True:
+            for _ in range(pipe.recv()):
+                commit(environment, next(numbers))
+            pipe.send(environment.readers())
+
+
+def advance(writer, commits):
+    writer.send(commits)
+    return writer.receive()
+
+
+def ways_to_read(dataset):
+    return [
+        lambda: list(dataset),
+        lambda: dataset[:],
+        lambda: [dataset[position] for position in range(COUNT)],
+        lambda: [(key, dataset.get(key)) for key, _ in numbered(COUNT)],
+        lambda: shmrt.datasets.unpack_records(dataset.record_sizes(range(COUNT)), dataset.read_packed(range(COUNT))),
+        lambda: list(zip(dataset.keys(), map(bytes, dataset.as_array("u1").read_batch(np.arange(COUNT))), strict=True)),
+    ]
+
+
+@engines
+def test_a_writer_that_comes_later_ends_the_snapshot(tmp_path, engine):
+    path = make(tmp_path / "db", generation(0), lib_version=engine)
+    with LMDBDataset(path) as dataset, Child(write_on_request, path, talks=True) as writer:
+        writer.receive()
+        iterator, pickled = iter(dataset), pickle.dumps(dataset)
+        next(iterator)
+        advance(writer, 1)
+        for read in ways_to_read(dataset) + ways_to_read(pickle.loads(pickled)):
+            assert read() == generation(0)
+        advance(writer, 1)
+        late = pickle.loads(pickled)
+        for read in [*ways_to_read(dataset), *ways_to_read(late), iterator.__next__]:
+            with pytest.raises(DatasetChangedError, match=r"db/data\.mdb.*refresh\(\)"):
+                read()
+        for stale in (dataset, late):
+            stale.refresh()
+        advance(writer, 5)
+        assert dataset[:] == list(late) == generation(2)
+
+
+def read_on_request(pipe, dataset):
+    while True:
+        pipe.recv()
+        try:
+            pipe.send((list(dataset), dataset[:]))
+        except DatasetChangedError:
+            pipe.send("changed")
+
+
+@engines
+def test_a_writer_that_was_there_first_is_held_back(tmp_path, engine, context):
+    path = make(tmp_path / "db", generation(0), lib_version=engine)
+    with Child(write_on_request, path, talks=True) as writer:
+        writer.receive()
+        with LMDBDataset(path) as dataset, Child(read_on_request, dataset, talks=True, context=context) as child:
+            advance(writer, 10)
+            for read in ways_to_read(dataset):
+                assert read() == generation(0)
+            child.send()
+            assert child.receive() == (generation(0), generation(0))
+            del read
+            dataset.close()
+            child.send()
+            assert child.receive() == "changed"
+            assert "no active readers" in advance(writer, 0)
+    shmrt.collect_garbage()  # the index's last holder was killed
+
+
+def hold_a_snapshot(pipe, path):
+    with LMDBDataset(path):
+        pipe.send("holding")
+        pipe.recv()
+
+
+def test_the_slot_of_a_killed_reader_is_cleared(tmp_path):
+    path = make(tmp_path / "db", generation(0))
+    with Child(write_on_request, path, talks=True) as writer:
+        writer.receive()
+        with Child(hold_a_snapshot, path, talks=True) as reader:
+            reader.receive()
+        assert f" {reader.pid} " in advance(writer, 0)
+        LMDBDataset(path).close()
+        assert "no active readers" in advance(writer, 0)
+
+
+def write_without_pause(pipe, path, lock):
+    with open_for_writing(path, lock=lock) as environment:
+        pipe.send("open")
+        for number in itertools.count(1):
+            commit(environment, number % 30)
+
+
+def race(path, lock):
+    generations, outcomes = [generation(number) for number in range(30)], set()
+    turn, deadline = 0, time.monotonic() + 0.7
+    while time.monotonic() < deadline or "read" not in outcomes:
+        turn += 1
+        try:
+            with LMDBDataset(path, lock=lock) as dataset:
+                read = ways_to_read(dataset)[turn % 6]
+                first = read()
+                assert first in generations
+                outcomes.add("read")
+                for _ in range(20):
+                    assert read() == first
+        except DatasetChangedError:
+            outcomes.add("changed")
+    return outcomes
+
+
+@engines
+@pytest.mark.parametrize("lock", [True, False])
+def test_racing_a_writer_never_gives_wrong_bytes(tmp_path, engine, lock):
+    path = make(tmp_path / "db", generation(0), lib_version=engine)
+    with Child(write_without_pause, path, lock, talks=True) as writer:
+        writer.receive()
+        outcomes = in_child(race, path, None)
+        assert outcomes == {"read"} or not lock
+
+
+def test_a_pickle_of_a_file_that_was_replaced_or_overwritten(tmp_path):
+    path = make(tmp_path / "db", numbered(COUNT, mark=1), subdir=False)
+    twin = make(tmp_path / "twin", numbered(COUNT, mark=2), subdir=False)
+    for replace in (shutil.copyfile, shutil.move):
+        pickled = pickle.dumps(LMDBDataset(path))
+        replace(twin, path)
+        with pickle.loads(pickled) as late:
+            with pytest.raises(DatasetChangedError):
+                late[0]
+            late.refresh()
+            assert late[:] == numbered(COUNT, mark=2)
