@@ -8,7 +8,7 @@ import numpy as np
 
 from shmrt.errors import InvalidTypeError
 from shmrt.extras import require
-from shmrt.tensor.dtypes import Array, DType, as_dtype, is_plain
+from shmrt.tensor.dtypes import MAX_RANK, Array, DType, as_dtype, is_plain
 
 _SHARED_WITH_NUMPY = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -81,8 +81,13 @@ def as_array(value: Any) -> Array:
         return to_array(value)
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    try:
-        array = np.asarray(value)
+    first = value
+    for _ in range(MAX_RANK):
+        if not (isinstance(first, list | tuple) and first):
+            break
+        first = first[0]
+    try:  # NumPy would pad every string to the longest
+        array = np.asarray(value, object if isinstance(first, str | bytes) else None)
     except ValueError as error:
         raise InvalidTypeError(f"the values do not form a rectangular array: {error}") from error
     return np.asarray(value, object) if array.dtype.kind in "US" else array

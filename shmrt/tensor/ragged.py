@@ -10,7 +10,7 @@ import numpy as np
 from shmrt.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
 from shmrt.tensor.dtypes import Array, DType, as_dtype
 from shmrt.tensor.pytorch import as_array, is_tensor
-from shmrt.tensor.sparse import as_integers
+from shmrt.tensor.sparse import as_integers, filled
 
 
 class RaggedTensor:
@@ -108,11 +108,11 @@ class RaggedTensor:
         items = self.values.tolist()
         return [items[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
 
-    def to_dense(self, default_value: Any = 0) -> Array:
-        """A new array, with each row padded with `default_value` to the length of the longest."""
+    def to_dense(self, default_value: Any = None) -> Array:
+        """A new array, with each row padded to the longest with `default_value` (zero, or the empty string)."""
         values = self.values.to_dense(default_value) if isinstance(self.values, RaggedTensor) else self.values
         lengths = self.row_lengths()
-        dense = np.full((len(self), lengths.max(initial=0), *values.shape[1:]), default_value, self.dtype)
+        dense = filled((len(self), lengths.max(initial=0), *values.shape[1:]), self.flat_values, default_value)
         dense[np.arange(dense.shape[1]) < lengths[:, np.newaxis]] = values
         return dense
 

@@ -89,9 +89,7 @@ class SparseTensor:
 
     def to_dense(self, default_value: Any = None) -> Array:
         """A new array, with `default_value` (zero, or the empty string) in the absent cells."""
-        dense = np.zeros(self.shape, self.dtype)
-        if default_value is not None or self.dtype.kind == "O":
-            dense[...] = self._zero() if default_value is None else default_value
+        dense = filled(self.shape, self.values, default_value)
         dense[np.newaxis][(np.zeros(len(self.values), np.intp), *self.indices.T)] = self.values  # rank 0 too
         return dense
 
@@ -132,7 +130,9 @@ class SparseTensor:
             raise OutOfRangeError(f"{cell.tolist()} is not a cell of a tensor of shape {self.shape}.")
         wanted = (cell % self.dense_shape).tolist()
         row = bisect_left(self.indices, wanted, key=np.ndarray.tolist)
-        return self.values[row] if row < len(self.values) and self.indices[row].tolist() == wanted else self._zero()
+        if row < len(self.values) and self.indices[row].tolist() == wanted:
+            return self.values[row]
+        return filled((), self.values)[()]
 
     __iter__ = None  # or Python would iterate through __getitem__, and find nothing
 
@@ -141,11 +141,6 @@ class SparseTensor:
             raise InvalidArgumentError("a sparse tensor cannot become a NumPy array without a copy.")
         return np.asarray(self.to_dense(), dtype)
 
-    def _zero(self) -> Any:
-        if self.dtype.kind == "O":
-            return type(self.values[0])() if len(self.values) else (item_type(self.dtype) or bytes)()
-        return np.zeros((), self.dtype)[()]
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SparseTensor):
             return NotImplemented
@@ -153,6 +148,16 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         return f"<SparseTensor shape={self.shape} dtype={self.dtype} with {len(self.values):,} values>"
+
+
+def filled(shape: Shape, like: Array, value: Any = None) -> Array:
+    """An array with the dtype of `like`, full of `value`, or else of zero or the kind of empty string that fits."""
+    array = np.zeros(shape, like.dtype)
+    if value is None and like.dtype.kind == "O":
+        value = type(like.flat[0])() if like.size else (item_type(like.dtype) or bytes)()
+    if value is not None:
+        array.fill(value)  # np.full would strip a string's trailing NULs
+    return array
 
 
 def as_integers(values: Any, what: str) -> Array:

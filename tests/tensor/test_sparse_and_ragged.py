@@ -82,7 +82,8 @@ def test_ragged_agrees_with_lists(rows, start, stop):
 def test_ragged_shapes():
     nested = RaggedTensor.from_rows([[["a", "b\0"], []], [], [["c"]]])
     assert (nested.shape, nested.ragged_rank, nested[0][0][1]) == ((3, None, None), 2, "b\0")
-    assert nested.to_dense("").shape == (3, 2, 2)
+    assert nested.to_dense().tolist() == [[["a", "b\0"], ["", ""]], [["", ""], ["", ""]], [["c", ""], ["", ""]]]
+    assert nested.to_dense("-\0")[1, 1, 1] == "-\0"
     assert RaggedTensor.from_rows([np.ones((2, 3)), np.ones((0, 3))]).shape == (2, None, 3)
     with pytest.raises(OutOfRangeError):
         nested[3]

@@ -1,0 +1,67 @@
+"""The protobuf messages in a snapshot, with the fields that shmrt uses. The numbers are TensorFlow's."""
+
+from shmrt.tensor.protos import define
+
+messages = define(
+    "snapshot.proto",
+    {
+        "SnapshotMetadata": [
+            "string graph_hash = 1",
+            "string run_id = 2",
+            "int64 creation_timestamp = 3",
+            "int64 version = 4",
+            "repeated int32 dtype = 5",
+            "int64 num_elements = 6",
+            "bool finalized = 1000",
+        ],
+        "Tensor": [
+            "int32 dtype = 1",
+            "TensorShape tensor_shape = 2",
+            "bytes tensor_content = 4",
+            "repeated float float_val = 5",
+            "repeated double double_val = 6",
+            "repeated int32 int_val = 7",
+            "repeated bytes string_val = 8",
+            "repeated float scomplex_val = 9",
+            "repeated int64 int64_val = 10",
+            "repeated bool bool_val = 11",
+            "repeated double dcomplex_val = 12",
+            "repeated int32 half_val = 13",
+            "repeated Variant variant_val = 15",
+            "repeated uint32 uint32_val = 16",
+            "repeated uint64 uint64_val = 17",
+            "bytes float8_val = 18",
+        ],
+        "Variant": ["string type_name = 1", "bytes metadata = 2", "repeated Tensor tensors = 3"],
+        "SnapshotRecord": ["repeated Tensor tensor = 1"],
+        "SnapshotTensorMetadata": ["repeated TensorMetadata tensor_metadata = 1"],
+        "StructuredValue": [
+            "oneof Nothing none_value = 1",
+            "oneof sint64 int64_value = 12",
+            "oneof TensorShape tensor_shape_value = 31",
+            "oneof int32 tensor_dtype_value = 32",
+            "oneof TensorSpec tensor_spec_value = 33",
+            "oneof TypeSpec type_spec_value = 34",
+            "oneof Sequence list_value = 51",
+            "oneof Sequence tuple_value = 52",
+            "oneof Dict dict_value = 53",
+            "oneof NamedTuple named_tuple_value = 54",
+        ],
+        "Nothing": [],
+        "TensorSpec": ["TensorShape shape = 2", "int32 dtype = 3"],
+        "TypeSpec": [
+            "int32 type_spec_class = 1",
+            "StructuredValue type_state = 2",
+            "string type_spec_class_name = 3",
+            "int32 num_flat_components = 4",
+        ],
+        "Sequence": ["repeated StructuredValue values = 1"],
+        "Pair": ["string key = 1", "StructuredValue value = 2"],
+        "Dict": ["repeated Pair fields = 1"],
+        "NamedTuple": ["string name = 1", "repeated Pair values = 2"],
+        # These two have one wire form, so together they convert between integers and bare varints.
+        "Varints": ["repeated uint64 values = 1"],
+        "Blob": ["bytes data = 1"],
+    },
+    imports=("shape.proto",),
+)
