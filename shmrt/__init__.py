@@ -20,6 +20,8 @@ from shmrt.errors import *  # noqa: F403
 _HOMES = {
     "LMDBDataset": "shmrt.datasets.dataset",
     "LMDBSamples": "shmrt.datasets.samples",
+    "Blank": "shmrt.tensor.blank",
+    "OrderedStagingMap": "shmrt.staging.map",
     "RaggedTensor": "shmrt.tensor.ragged",
     "RawTensor": "shmrt.tensor.raw",
     "SharedList": "shmrt.tensor.shared_list",
@@ -48,6 +50,8 @@ if TYPE_CHECKING:
     from shmrt.memory.inventory import resources as resources
     from shmrt.memory.inventory import unlink as unlink
     from shmrt.registry import attach as attach
+    from shmrt.staging.map import OrderedStagingMap as OrderedStagingMap
+    from shmrt.tensor.blank import Blank as Blank
     from shmrt.tensor.mapper import TensorMapper as TensorMapper
     from shmrt.tensor.metadata import TensorMetadata as TensorMetadata
     from shmrt.tensor.ragged import RaggedTensor as RaggedTensor

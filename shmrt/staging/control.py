@@ -1,0 +1,222 @@
+# cython: language_level=3
+"""The calls on a board that never wait for entries or room: counting, listing, clearing, skipping and ending."""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
+from cython.cimports.libc.string import memcpy
+from cython.cimports.shmrt.memory.libc import RELAXED, RELEASE, load, store
+from cython.cimports.shmrt.memory.waiting import deadline_after
+from cython.cimports.shmrt.staging.board import Board
+from cython.cimports.shmrt.staging.layout import (
+    CLAIMED,
+    CLEARED,
+    CONSUMER,
+    HELD,
+    MARKS,
+    PARTIAL,
+    PEERS,
+    PRODUCER,
+    READY,
+    REASON_BYTES,
+    RESERVED,
+    SKIPPED,
+    WANT_ANY,
+    WANT_KEY,
+    WANT_ROOM,
+    Head,
+    Node,
+)
+from cython.cimports.shmrt.staging.shelf import following
+
+from shmrt.memory.liveness import process_id
+
+
+@cython.cfunc
+@cython.exceptval(-1, check=False)
+def _enter(board: Board, deadline: int64_t = INT64_MAX) -> cython.int:
+    """Begin a transaction in which no dead process holds an entry."""
+    board.attachment.check()
+    if not board.enter(deadline):
+        return False
+    if board.count(HELD):
+        board.next_patrol = 0
+        board.patrol()
+    return True
+
+
+def count(board: Board, *, complete: bool) -> int:
+    shelf: cython.int = READY if complete else PARTIAL
+    _enter(board)
+    entries: uint64_t = board.count(shelf)
+    board.leave()
+    return entries
+
+
+def contains(board: Board, key: int64_t) -> bool:
+    _enter(board)
+    found: cython.bint = board.find(READY, key) != 0
+    board.leave()
+    return found
+
+
+def keys(board: Board) -> list[int]:
+    return _listing(board, READY, INT64_MAX)[:, 0].tolist()
+
+
+@cython.cfunc
+def _listing(board: Board, shelf: cython.int, deadline: int64_t) -> object:
+    """A row of key, holder and state for each node. Empty if the deadline passes."""
+    length: uint64_t = 0
+    while True:
+        rows = np.empty((length + 16, 3), np.int64)
+        view: int64_t[:, ::1] = rows
+        if not _enter(board, deadline):
+            return rows[:0]
+        length = board.count(shelf)
+        if length <= cython.cast(uint64_t, view.shape[0]):
+            break
+        board.leave()
+        length += length // 4
+    offset: uint64_t = board.head().shelves[shelf].first
+    row: uint64_t
+    for row in range(length):
+        node: cython.pointer[Node] = board.node(offset)
+        view[row, 0], view[row, 1], view[row, 2] = node.key, node.holder, node.state
+        offset = following(board, offset)
+    board.leave()
+    return rows[:length]
+
+
+def clear(board: Board) -> None:
+    _enter(board)
+    head: cython.pointer[Head] = board.head()
+    shelf: cython.int
+    for shelf in (READY, PARTIAL, MARKS):
+        while board.count(shelf):
+            board.drop(head.shelves[shelf].first)
+            board.commit()
+    offset: uint64_t = head.shelves[HELD].first
+    while offset:
+        if board.node(offset).state == CLAIMED:
+            board.node(offset).state = CLEARED
+        offset = following(board, offset)
+    board.announce_room()
+    board.trim()
+    board.leave()
+
+
+def skip(board: Board, key: int64_t) -> bool:
+    """False if a process holds the entry."""
+    while True:
+        _enter(board)
+        if board.find(HELD, key):
+            board.leave()
+            return False
+        mark: uint64_t = board.new_node(key, 0)
+        if mark:
+            break
+        board.leave()
+        board.make_room(cython.sizeof(Node), INT64_MAX)
+    old: uint64_t = board.find(READY, key) or board.find(PARTIAL, key) or board.find(MARKS, key)
+    if old:
+        board.drop(old)
+    board.node(mark).state = SKIPPED
+    board.move(mark, MARKS)
+    board.rouse_key(WANT_KEY, key)
+    board.rouse_key(WANT_ROOM, key)
+    board.announce_room()
+    board.leave()
+    return True
+
+
+def finish(board: Board) -> None:
+    _enter(board)
+    board.write(cython.address(board.head().finishes), board.head().finishes + 1)
+    if board.peer_token == board.attachment.identity.number:
+        board.roles &= ~PRODUCER
+        board.write(cython.address(board.node(board.peer).state), board.roles)
+    _rouse_everyone(board)
+    board.leave()
+
+
+def abort(board: Board, reason: bytes) -> None:
+    """Only the first reason is kept."""
+    length: uint64_t = min(len(reason), REASON_BYTES)
+    _enter(board)
+    if not board.head().aborted:
+        memcpy(board.head().reason, cython.cast(cython.p_char, reason), length)
+        board.write(cython.address(board.head().aborted), length + 1)
+    _rouse_everyone(board)
+    board.leave()
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _rouse_everyone(board: Board) -> cython.void:
+    board.head().changes += 1
+    board.rouse_all(WANT_KEY)
+    board.rouse_all(WANT_ANY)
+    board.rouse_all(WANT_ROOM)
+
+
+def depart(board: Board, *, failed: bool) -> None:
+    """Stop being a peer. One that `failed` counts as dead. Never waits."""
+    if board.peer_token and board.peer_token == board.attachment.identity.number:
+        board.peer_token = 0
+        if not failed:
+            store(cython.address(board.node(board.peer).state), 0, RELEASE)
+        board.let_go(board.peer)
+
+
+def glance(board: Board) -> dict[str, Any]:
+    """The counters, read without the lock: for messages and for display."""
+    head: cython.pointer[Head] = board.fixed_head
+    owner: uint64_t = load(cython.address(board.heap.lock.owner), RELAXED)
+    return {
+        "label": board.attachment.label,
+        "size": head.shelves[READY].count,
+        "incomplete_size": head.shelves[PARTIAL].count,
+        "held": head.shelves[HELD].count,
+        "bytes": head.nbytes,
+        "capacity": board.capacity,
+        "memory_limit": board.memory_limit,
+        "producers": board.producers,
+        "finishes": head.finishes,
+        "dead_producers": head.dead_producers,
+        "dead_consumers": head.dead_consumers,
+        "aborted": head.reason[: head.aborted - 1].decode(errors="replace") if head.aborted else None,
+        "lock_holder": process_id(owner) if owner else None,
+    }
+
+
+def census(board: Board, timeout: float) -> dict[str, Any]:
+    """`glance`, with who does what. If the lock cannot be had, that part stays empty and `lock_holder` says why."""
+    deadline: int64_t = deadline_after(timeout)
+    used: int64_t = -1
+    if _enter(board, deadline):
+        board.next_patrol = 0
+        board.patrol()
+        used = board.sweep()
+        board.leave()
+    states = {RESERVED: "reserve", CLAIMED: "claim", CLEARED: "claim"}
+    peers = _listing(board, PEERS, deadline).tolist()
+    counters = glance(board)
+    del counters["label"]
+    return counters | {
+        "used_bytes": used if used >= 0 else None,
+        "lock_holder": counters["lock_holder"] if used < 0 else None,
+        "producer_processes": sorted({process_id(token) for token, _, roles in peers if roles & PRODUCER}),
+        "consumer_processes": sorted({process_id(token) for token, _, roles in peers if roles & CONSUMER}),
+        "holders": [
+            {"pid": process_id(holder), "key": key, "call": states[state]}
+            for key, holder, state in _listing(board, HELD, deadline).tolist()
+        ],
+        "waiters": [
+            {"pid": process_id(holder), "key": None if shelf == WANT_ANY else key, "wants": wants}
+            for shelf, wants in ((WANT_KEY, "key"), (WANT_ANY, "any"), (WANT_ROOM, "room"))
+            for key, holder, _ in _listing(board, shelf, deadline).tolist()
+        ],
+    }

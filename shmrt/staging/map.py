@@ -1,0 +1,328 @@
+"""`OrderedStagingMap`: the public face of a board."""
+
+import operator
+import time
+import traceback
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from itertools import count
+from typing import Any, Literal
+
+from shmrt.errors import (
+    DuplicateKeyError,
+    InvalidArgumentError,
+    KeySkippedError,
+    MissingKeyError,
+    StagingFinishedError,
+)
+from shmrt.memory.names import IfExists, Naming
+from shmrt.memory.resource import Resource
+from shmrt.memory.waiting import deadline_after
+from shmrt.staging import control, schema
+from shmrt.staging.board import BODY_SIZE, Board, format_board
+from shmrt.staging.requests import SMALLEST, Get, Put, as_key, put_value, take_value
+from shmrt.tensor.dtypes import DType
+
+Indices = Sequence[int] | Sequence[str] | None
+
+
+class OrderedStagingMap(Resource):
+    """Values under int64 keys, passed from any number of producers to any number of consumers, smallest key first.
+
+    With `dtypes`, a value is a tuple of components (a dict, with `names`) that may be put and taken separately; `shapes`
+    may use None for a size that varies. Without, it is an array, or any nest of arrays, tensors and picklable objects.
+
+    `capacity` bounds the complete entries and `memory_limit` the bytes of all entries; 0 means no limit. `producers` is
+    the number of `finish` calls after which consumers stop. When the name exists already, what is left at its default
+    here is taken from it, and what is stated must agree. `backing="memfd"` keeps a private map outside /dev/shm.
+
+    Every `timeout` is in seconds: None waits for ever and 0 does not wait. A wait ends with `WaitTimeoutError`,
+    `StagingFinishedError`, `StagingAbortedError` or `PeerDiedError`. A call that raises has changed nothing.
+    """
+
+    kind = "OrderedStagingMap"
+
+    def __init__(
+        self,
+        dtypes: Any = None,
+        shapes: Sequence[Sequence[int | None] | None] | None = None,
+        names: Sequence[str] | None = None,
+        capacity: int = 0,
+        memory_limit: int = 0,
+        producers: int = 1,
+        shared_name: str | None = None,
+        container: str = "",
+        name: str | None = None,
+        use_node_name_sharing: bool = False,
+        temporary: bool = False,
+        if_exists: IfExists = "attach",
+        backing: Literal["shm", "memfd"] = "shm",
+    ) -> None:
+        if backing not in ("shm", "memfd"):
+            raise InvalidArgumentError(f'backing must be "shm" or "memfd"; got {backing!r}.')
+        limits = {
+            "capacity": _limit("capacity", capacity, 0),
+            "memory_limit": _limit("memory_limit", memory_limit, 0),
+            "producers": _limit("producers", producers, 1),
+        }
+        spec = schema.describe(dtypes, shapes, names) | limits
+        stated = [setting for setting, value in spec.items() if value and (setting, value) != ("producers", 1)]
+        naming = Naming(shared_name, container, name, use_node_name_sharing, temporary, if_exists)
+        self._open(naming, spec, size=BODY_SIZE, stated=stated, memfd=backing == "memfd")
+
+    def put(self, key: int, value: Any, indices: Indices = None, timeout: float | None = None) -> None:
+        """Copy `value` in under a new key, waiting for room. It is published when this returns.
+
+        With `indices`, or a dict with only some names, it adds those components; the entry appears once it has all.
+        """
+        if self._is_free_form and indices is None:
+            put_value(self._board or self._closed(), key, value, timeout)
+        else:
+            self._put(key, value, indices).start(timeout)
+
+    def take(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
+        """Wait for `key`, remove it (or the components in `indices`), and return its value.
+
+        The arrays are writable, are not copied unless tiny, and stay intact for as long as they are kept.
+        """
+        if self._is_free_form and indices is None:
+            return take_value(self._board or self._closed(), key, timeout)
+        return self._value(self._get(key, indices, "take").start(timeout).parcels)
+
+    def take_smallest(self, indices: Indices = None, timeout: float | None = None) -> tuple[int, Any]:
+        """Wait for any entry that has the components, and `take` the one with the smallest key. Returns both."""
+        if self._is_free_form and indices is None:
+            return take_value(self._board or self._closed(), SMALLEST, timeout)
+        request = self._get(SMALLEST, indices, "take").start(timeout)
+        return request.key, self._value(request.parcels)
+
+    def peek(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
+        """Wait for `key`, and return a copy of its value."""
+        return self._value([parcel.copied() for parcel in self._get(key, indices, "peek").start(timeout).parcels])
+
+    def reserve(
+        self, key: int, shapes: Any = None, dtypes: Any = None, timeout: float | None = None
+    ) -> AbstractContextManager[Any]:
+        """A `with` block that yields uninitialised arrays to fill in place, and publishes them at its end.
+
+        One shape gives an array, a list of shapes a tuple, and a dict a dict; `dtypes` is one for all, or one each. A map
+        with declared components gives its own kind of value. On an exception nothing is published.
+        """
+        return self.reserve_like(key, self._schema.blanks(shapes, dtypes), timeout)
+
+    def reserve_like(self, key: int, value: Any, timeout: float | None = None) -> AbstractContextManager[Any]:
+        """`reserve` for any value in which some leaves are `Blank(shape, dtype)`. The other leaves are copied."""
+        return _Reservation(self, self._put(key, value, None, reserve=True), timeout)
+
+    def claim(self, key: int | None = None, timeout: float | None = None) -> AbstractContextManager[tuple[int, Any]]:
+        """A `with` block that yields `(key, value)`, read-only, and removes the entry at its end.
+
+        Without `key` it is the smallest. If the block raises or the process dies, the entry goes back. After three
+        deaths the next caller gets `PoisonedEntryError` instead.
+        """
+        return _Claim(self, self._get(SMALLEST if key is None else key, None, "claim"), timeout)
+
+    async def put_async(self, key: int, value: Any, indices: Indices = None, timeout: float | None = None) -> None:
+        """`put` for asyncio. If it is cancelled, nothing was put."""
+        await _complete(self._put(key, value, indices), timeout)
+
+    async def take_async(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
+        """`take` for asyncio. If it is cancelled, nothing was taken."""
+        return self._value((await _complete(self._get(key, indices, "take"), timeout)).parcels)
+
+    async def take_smallest_async(self, indices: Indices = None, timeout: float | None = None) -> tuple[int, Any]:
+        """`take_smallest` for asyncio. If it is cancelled, nothing was taken."""
+        request = await _complete(self._get(SMALLEST, indices, "take"), timeout)
+        return request.key, self._value(request.parcels)
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        """Take the smallest entry present, again and again, until the map is finished and drained."""
+        with suppress(StagingFinishedError):
+            while True:
+                yield self.take_smallest()
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Any]]:
+        with suppress(StagingFinishedError):
+            while True:
+                yield await self.take_smallest_async()
+
+    def in_sequence(self, start: int = 0, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
+        """Take `start`, `start + 1` and so on, passing over skipped keys, until the map is finished. For one consumer.
+
+        If the producers finish with a gap before later keys, this raises `MissingKeyError` rather than stop short.
+        """
+        for key in count(as_key(start)):
+            try:
+                yield key, self.take(key, timeout=timeout)
+            except KeySkippedError:
+                continue
+            except StagingFinishedError:
+                if later := [other for other in self.keys() if other > key]:
+                    raise MissingKeyError(
+                        f"the producers finished without key {key}, and {len(later):,} later entries remain. "
+                        "A producer that leaves a key out must call skip(key)."
+                    ) from None
+                return
+
+    def __len__(self) -> int:
+        """The number of complete entries that can be taken now."""
+        return control.count(self._board or self._closed(), complete=True)
+
+    def __contains__(self, key: int) -> bool:
+        return control.contains(self._board or self._closed(), as_key(key))
+
+    def keys(self) -> list[int]:
+        """The keys of the complete entries, in order."""
+        return control.keys(self._board or self._closed())
+
+    def incomplete_size(self) -> int:
+        """The number of keys that still lack components."""
+        return control.count(self._board or self._closed(), complete=False)
+
+    def clear(self) -> None:
+        """Drop every entry, and give spare memory back. Open reservations go ahead; open claims do not come back."""
+        control.clear(self._writable_board())
+
+    def skip(self, key: int) -> None:
+        """Declare that `key` will not come, dropping it if it is there. `in_sequence` passes over it."""
+        if not control.skip(self._writable_board(), as_key(key)):
+            raise DuplicateKeyError(f"key {key} is reserved or claimed just now, so it cannot be skipped.")
+
+    def finish(self) -> None:
+        """Say that one producer is done. After `producers` calls, consumers drain the map and stop."""
+        control.finish(self._writable_board())
+
+    def abort(self, error: BaseException | str = "no reason was given") -> None:
+        """Make every put and take, now and later, raise `StagingAbortedError` with the text of `error`."""
+        text = str(error)
+        if isinstance(error, BaseException):
+            text = "".join([*traceback.format_exception_only(error), *traceback.format_tb(error.__traceback__, -8)])
+        control.abort(self._writable_board(), text.rstrip().encode(errors="backslashreplace"))
+
+    @property
+    def dtypes(self) -> tuple[DType, ...] | None:
+        return self._schema.dtypes
+
+    @property
+    def shapes(self) -> tuple[schema.PartialShape, ...] | None:
+        return self._schema.shapes
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return self._schema.names
+
+    @property
+    def capacity(self) -> int:
+        return self._spec["capacity"]
+
+    @property
+    def memory_limit(self) -> int:
+        return self._spec["memory_limit"]
+
+    @property
+    def producers(self) -> int:
+        return self._spec["producers"]
+
+    def _put(self, key: int, value: Any, indices: Indices, *, reserve: bool = False) -> Put:
+        parcels = self._schema.pack(value, indices)
+        if reserve and len(parcels) != len(self._schema.select(None)):
+            raise InvalidArgumentError("a reservation fills in a whole entry: give every component.")
+        return Put(self._board or self._closed(), key, parcels, reserve=reserve)
+
+    def _get(self, key: object, indices: Indices, mode: str) -> Get:
+        return Get(self._board or self._closed(), key, self._schema.select(indices), mode)
+
+    def _value(self, parcels: list[Any]) -> Any:
+        return self._schema.assemble(parcels, [parcel.unpack() for parcel in parcels])
+
+    def _writable_board(self) -> Board:
+        self._check_writable()
+        return self._board or self._closed()
+
+    def _closed(self) -> Any:
+        self._check()
+
+    def _format(self) -> None:
+        format_board(self._segment.attachment)
+
+    def _bind(self) -> None:
+        self._is_free_form = self._spec["dtypes"] is None
+        self._schema = schema.FreeForm() if self._is_free_form else schema.Declared(self._spec)
+        components = len(self._schema.select(None))
+        self._board: Board | None = Board(
+            self._segment.attachment, components, self.capacity, self.memory_limit, self.producers, self._readonly
+        )
+
+    def _depart(self, *, failed: bool) -> None:
+        if self._board:
+            control.depart(self._board, failed=failed)
+
+    def _unbind(self) -> None:
+        self._board = None
+
+    def _stats(self) -> dict[str, Any]:
+        return control.census(self._board or self._closed(), timeout=1.0)
+
+
+class _Claim(AbstractContextManager[Any]):
+    """Holds an entry for the length of a `with` block. Dropping the request, as an interrupt would, cancels it."""
+
+    def __init__(self, staging: OrderedStagingMap, request: Any, timeout: float | None) -> None:
+        self._staging, self._request, self._timeout = staging, request, timeout
+
+    def __enter__(self) -> Any:
+        request, self._request = self._request, None
+        if request is None:
+            raise InvalidArgumentError("this block has been entered before. Call reserve or claim again.")
+        try:
+            value = self._view(request.start(self._timeout))
+        except BaseException:
+            request.cancel()
+            raise
+        self._held = request
+        return value
+
+    def _view(self, request: Any) -> Any:
+        return request.key, self._staging._value(request.parcels)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        request = self.__dict__.pop("_held")
+        try:
+            if kind is None:
+                request.complete()
+        finally:
+            request.cancel()
+
+
+class _Reservation(_Claim):
+    def _view(self, request: Any) -> Any:
+        self._arrays: list[Any] = []
+        values = [parcel.unpack_tracked(self._arrays) for parcel in request.parcels]
+        return self._staging._schema.assemble(request.parcels, values)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        while self._arrays:
+            self._arrays.pop().flags.writeable = False  # a late write would reach the consumer
+        super().__exit__(kind, *details)
+
+
+async def _complete(request: Any, timeout: float | None) -> Any:
+    """Every attempt runs on the event loop between two awaits, so a cancellation never meets a half-done call."""
+    import asyncio
+
+    started, deadline = time.monotonic_ns(), deadline_after(timeout)
+    try:
+        while not request.poll(is_last=(moment := time.monotonic_ns()) >= deadline):
+            # Pausing for a fraction of the time waited keeps both the added delay and the idle cost small.
+            pause = min((moment - started) / 8, 25e6, deadline - moment) / 1e9
+            await asyncio.sleep(pause if pause > 1e-4 else 0)
+    finally:
+        request.withdraw()
+    return request
+
+
+def _limit(argument: str, value: Any, lowest: int) -> int:
+    with suppress(TypeError):
+        if lowest <= operator.index(value) < 2**62:
+            return operator.index(value)
+    raise InvalidArgumentError(f"{argument} must be an integer from {lowest} to 2**62; got {value!r}.")

@@ -1,0 +1,211 @@
+"""Deaths: at every write of every protocol, and what each means for the survivors."""
+
+import contextlib
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import shmrt
+from tests.staging.helpers import payload, until_waiting
+from tests.support.processes import Child, in_child
+from tests.support.stepping import at_each_system_call, at_each_write
+
+SIZE = 300  # too large to be copied under the lock, and small enough to step through
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def until_dead(action):
+    with Child(action) as child, pytest.raises(EOFError):
+        child.receive()
+
+
+def drain(staging):
+    """Empty the map, check that it still works and has all its memory back, and return the keys that it had."""
+    found = staging.keys()
+    staging.put(99, (staging.dtypes and [payload(99, SIZE)] * len(staging.dtypes)) or payload(99, SIZE), timeout=0)
+    for key in [*found, 99]:
+        assert staging.take_smallest(timeout=0)[0] == key if key == 99 else (np.array(staging.take(key)) == key).all()
+    staging.clear()
+    stats = staging.stats()
+    assert (stats["size"], stats["held"], stats["bytes"], stats["waiters"]) == (0, 0, 0, [])
+    assert stats["used_bytes"] < 512
+    return found
+
+
+def warm(staging):
+    """Get a child's one-off set-up out of the way, so that the steps are those of the call itself."""
+    with contextlib.suppress(TimeoutError):
+        staging.take(-1, timeout=0)
+    with contextlib.suppress(shmrt.DuplicateKeyError):
+        staging.put(1, (staging.dtypes and [payload(1, SIZE)] * len(staging.dtypes)) or 0)
+
+
+def reserve(staging):
+    with staging.reserve(2, (SIZE,), "int64") as array:
+        array[:] = 2
+
+
+def claim(staging):
+    with staging.claim(3):
+        pass
+
+
+SMALL, LARGE = payload(2, 4), payload(2, SIZE)
+PROTOCOLS = {
+    "tiny put": (lambda staging: staging.put(2, SMALL), [1, 2, 3]),
+    "put": (lambda staging: staging.put(2, LARGE), [1, 2, 3]),
+    "take and release": (lambda staging: staging.take(3).size, [1]),
+    "reserve": (reserve, [1, 2, 3]),
+    "claim": (claim, [1]),
+    "skip": (lambda staging: staging.skip(3), [1]),
+}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_death_at_each_write(staging, protocol):
+    action, after = PROTOCOLS[protocol]
+    outcomes = []
+    for death in at_each_write(stride=3 if protocol in ("reserve", "claim") else 1):
+        staging.put(1, payload(1, SIZE))
+        staging.put(3, payload(3, SIZE))
+        death.during(lambda _: action(staging), prepare=lambda: warm(staging))
+        outcomes.append(drain(staging))
+    assert outcomes[0] == [1, 3] and outcomes[-1] == after
+    assert all(outcome in ([1, 3], after) for outcome in outcomes)
+
+
+def test_death_in_a_put_of_several_components(make):
+    staging, parts = make(["int64"] * 2), (LARGE, LARGE)
+    for death in at_each_write(stride=7):
+        staging.put(1, [payload(1, SIZE)] * 2)
+        finished = death.during(lambda _: staging.put(2, parts), prepare=lambda: warm(staging))
+        assert staging.incomplete_size() == 0
+        assert drain(staging) in ([[1, 2]] if finished else [[1], [1, 2]])
+
+
+def test_death_while_repairing_an_earlier_death(staging):
+    def start(death):
+        staging.put(1, payload(1, SIZE))
+        staging.put(3, payload(3, SIZE))
+        with death.stopped_during(lambda _: staging.put(2, SMALL), prepare=lambda: warm(staging)):
+            return shmrt.staging.control.glance(staging._board)["size"] == 3  # counted, but not yet committed
+
+    for first in at_each_write(stride=2):
+        if start(first):
+            break
+        drain(staging)
+    assert drain(staging) == [1, 3]
+    for second in at_each_write(stride=2):
+        start(first)
+        second.during(lambda: len(staging))
+        assert drain(staging) == [1, 3]
+
+
+def test_death_while_sweeping(staging):
+    for death in at_each_write(stride=2):
+        for key in range(6):
+            staging.put(key, payload(key, SIZE))
+        until_dead(lambda: (staging.take(1), staging.take(2), staging.take(4), die()))
+        death.during(lambda: staging.take(0))  # enrolling finds the dead consumer
+        assert drain(staging) in ([0, 3, 5], [3, 5])
+
+
+def test_death_while_growing(make):
+    large = payload(2, 600_000)
+    for death in at_each_system_call():
+        staging = make()
+        staging.put(1, payload(1, SIZE))
+        finished = death.during(lambda: staging.put(2, large))  # noqa: B023
+        staging.put(3, payload(3, 700_000))
+        assert drain(staging) in ([[1, 2, 3]] if finished else [[1, 3], [1, 2, 3]])
+
+
+def test_stopped_lock_holder_is_not_robbed_and_timeouts_fire(staging):
+    staging.put(1, payload(1, SIZE))
+    death = next(at_each_write())  # the first write takes the lock
+    with death.stopped_during(lambda _: staging.put(2, SMALL), prepare=lambda: warm(staging)) as pid:
+        with pytest.raises(shmrt.WaitTimeoutError, match=f"process {pid} has it locked"):
+            staging.take(1, timeout=0.05)
+        assert staging.stats()["lock_holder"] == pid
+    assert drain(staging) == [1]
+
+
+def test_waiter_learns_that_its_key_died_with_its_producer(staging):
+    def reserve_and_pause(pipe):
+        with staging.reserve(0, (5,), "int8"):
+            pipe.send(None)
+            pipe.recv()
+
+    with Child(reserve_and_pause, talks=True) as producer, ThreadPoolExecutor() as pool:
+        producer.receive()
+        waiting = pool.submit(staging.take, 0)
+        until_waiting(staging)
+        producer.kill()
+        with pytest.raises(shmrt.PeerDiedError, match="reserved key 0"):
+            waiting.result()
+    staging.put(0, "again")
+    assert staging.take(0) == "again"
+
+
+@pytest.mark.parametrize("end", [die, lambda: 1 / 0], ids=["killed", "exception"])
+def test_consumer_drains_and_then_learns_that_the_producer_died(staging, end):
+    with Child(lambda: (staging.put(0, "sent"), end())) as producer:
+        entries = iter(staging)
+        assert next(entries) == (0, "sent")
+        with pytest.raises(shmrt.PeerDiedError, match="producer"):
+            next(entries)
+        producer.kill()
+    in_child(staging.put, 1, "from its replacement")
+    assert staging.take(1) == "from its replacement"
+    with pytest.raises(shmrt.WaitTimeoutError):
+        staging.take(2, timeout=0.01)
+
+
+def test_wait_is_not_hopeless_while_another_producer_may_come(make):
+    staging = make(producers=2)
+    until_dead(lambda: (staging.put(0, 0), die()))
+    with pytest.raises(shmrt.WaitTimeoutError):
+        staging.take(1, timeout=0.01)
+    staging.finish()
+    with pytest.raises(shmrt.PeerDiedError):
+        staging.take(1)
+
+
+def test_putter_learns_that_the_consumer_died(make):
+    staging = make(capacity=1)
+    staging.put(0, 0)
+    until_dead(lambda: (staging.take(0), die()))
+    staging.put(1, 1)
+    with pytest.raises(shmrt.PeerDiedError, match="consumer"):
+        staging.put(2, 2)
+
+
+def test_dead_waiter_no_longer_admits_its_key(make):
+    staging = make(capacity=1)
+    staging.put(1, 1)
+    with Child(staging.take, 0):
+        until_waiting(staging)
+    with pytest.raises(shmrt.WaitTimeoutError):
+        staging.put(0, 0, timeout=0)
+
+
+def test_entry_that_keeps_killing_its_claimers_is_reported(staging):
+    def claim_and_die():
+        with staging.claim():
+            die()
+
+    staging.put(0, payload(0))
+    staging.put(1, "next")
+    for _ in range(3):
+        assert len(staging) == 2
+        until_dead(claim_and_die)
+    with pytest.raises(shmrt.PoisonedEntryError, match="key 0") as caught, staging.claim():
+        pass
+    assert caught.value.key == 0 and np.array_equal(caught.value.load(), payload(0))
+    assert staging.take_smallest() == (1, "next")
