@@ -1,5 +1,5 @@
 # cython: language_level=3, no_gc=True
-# mypy: disable-error-code="attr-defined"
+# mypy: disable-error-code="attr-defined, has-type"
 """A growing segment of blocks, changed in transactions under one lock.
 
 Invariant: between commits, blocks tile `bottom` to `top`, and every block on a free list is FREE. Under the lock, each

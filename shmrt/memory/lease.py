@@ -2,8 +2,8 @@
 # mypy: disable-error-code="attr-defined"
 """What keeps an array's memory from being reused.
 
-Invariant: while a lease lives, its token is in one of its block's slots, and its window is mapped. Arrays have the lease
-as their base, so it lives as long as any view does, whether or not the handle was closed or the resource unlinked.
+Invariant: while a lease lives, its token is in one of its block's slots, and its window is mapped. It is its arrays'
+base, so it lives as long as any view does, whether or not the handle was closed or the resource unlinked.
 A death leaves a dead token in the slot, which the next sweep clears. So does a fork, once both sides have let go.
 """
 

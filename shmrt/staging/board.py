@@ -1,5 +1,5 @@
 # cython: language_level=3, no_gc=True
-# mypy: disable-error-code="attr-defined"
+# mypy: disable-error-code="attr-defined, has-type"
 """The shared state of a staging map: entries, waiters and peers, each a node on one shelf.
 
 Invariant: a key is on at most one of READY, HELD, PARTIAL and MARKS; `nbytes` is the sum over the first three; and an

@@ -29,8 +29,8 @@ Indices = Sequence[int] | Sequence[str] | None
 class OrderedStagingMap(Resource):
     """Values under int64 keys, passed from any number of producers to any number of consumers, smallest key first.
 
-    With `dtypes`, a value is a tuple of components (a dict, with `names`) that may be put and taken separately; `shapes`
-    may use None for a size that varies. Without, it is an array, or any nest of arrays, tensors and picklable objects.
+    With `dtypes`, a value is a tuple of components (a dict, with `names`) that may be put and taken separately; in
+    `shapes`, None is a size that varies. Without, it is an array, or any nest of arrays, tensors and picklable objects.
 
     `capacity` bounds the complete entries and `memory_limit` the bytes of all entries; 0 means no limit. `producers` is
     the number of `finish` calls after which consumers stop. When the name exists already, what is left at its default
@@ -105,8 +105,8 @@ class OrderedStagingMap(Resource):
     ) -> AbstractContextManager[Any]:
         """A `with` block that yields uninitialised arrays to fill in place, and publishes them at its end.
 
-        One shape gives an array, a list of shapes a tuple, and a dict a dict; `dtypes` is one for all, or one each. A map
-        with declared components gives its own kind of value. On an exception nothing is published.
+        One shape gives an array, a list of shapes a tuple, and a dict a dict; `dtypes` is one for all, or one each.
+        A map with declared components gives its own kind of value. On an exception nothing is published.
         """
         return self.reserve_like(key, self._schema.blanks(shapes, dtypes), timeout)
 
@@ -297,7 +297,7 @@ class _Claim(AbstractContextManager[Any]):
 class _Reservation(_Claim):
     def _view(self, request: Any) -> Any:
         self._arrays: list[Any] = []
-        values = [parcel.unpack_tracked(self._arrays) for parcel in request.parcels]
+        values = [parcel.unpack_in_place(self._arrays) for parcel in request.parcels]
         return self._staging._schema.assemble(request.parcels, values)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:

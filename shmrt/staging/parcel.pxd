@@ -12,7 +12,7 @@ cdef class Parcel(Lease):
     cdef list arrays
 
     cdef int fill(self) except -1
-    cdef list views(self)
+    cdef list views(self, bint in_place)
     cpdef object unpack(self)
 
 

@@ -1,5 +1,5 @@
 # cython: language_level=3, no_gc=True
-# mypy: disable-error-code="attr-defined"
+# mypy: disable-error-code="attr-defined, has-type"
 """A value on its way into or out of a block: a manifest, a msgpack structure, and each array on a cache line."""
 
 from typing import Any
@@ -14,6 +14,7 @@ from cython.cimports.numpy import (
     NPY_FLOAT16,
     PyArray_CheckExact,
     PyArray_CLEARFLAGS,
+    PyArray_Copy,
     PyArray_CopyInto,
     PyArray_DATA,
     PyArray_DIMS,
@@ -38,6 +39,7 @@ import_array()
 
 QUICK = cython.declare(uint64_t, 2048)  # up to here, copying under the lock is cheaper than taking it twice
 LONG_COPY = cython.declare(uint64_t, 256 << 10)  # from here, other threads may run meanwhile
+SIDE_ARRAY = cython.declare(uint64_t, 64 << 10)
 MAX_ENTRY = cython.declare(uint64_t, 1 << 42)
 MAX_STRUCTURE = cython.declare(uint64_t, 1 << 31)
 
@@ -73,30 +75,33 @@ class Parcel(Lease):
         return 0
 
     @cython.cfunc
-    def views(self) -> list[Any]:
+    def views(self, in_place: cython.bint) -> list[Any]:
         manifest = cython.cast(cython.pointer[Manifest], self.data + cython.sizeof(Node))
         extent = cython.cast(cython.pointer[Extent], manifest + 1)
         views = []
         for _ in range(manifest.arrays):
             view: ndarray = _view(self.data, extent)
-            set_array_base(view, self)
+            size: uint64_t = PyArray_NBYTES(view)
+            if in_place or size > min(self.size // 16, SIDE_ARRAY) or manifest.arrays == 1:
+                set_array_base(view, self)
+            else:  # labels kept from every batch must not pin every batch's images
+                view = PyArray_Copy(view)
             if self.readonly:
                 PyArray_CLEARFLAGS(view, NPY_ARRAY_WRITEABLE)
             views.append(view)
             extent = _next(extent)
         self.structure = PyBytes_FromStringAndSize(cython.cast(cython.p_char, extent), manifest.structure_bytes)
-        self.arrays = None
         return views
 
     @cython.ccall
     def unpack(self) -> object:
         """The value, with its arrays as views of the block."""
-        views: list[Any] = self.views()
+        views: list[Any] = self.views(False)
         return unflatten(self.structure, views) if self.structure else views[0]
 
-    def unpack_tracked(self, tracked: list[Any]) -> Any:
-        """The same, adding the views to `tracked`."""
-        views: list[Any] = self.views()
+    def unpack_in_place(self, tracked: list[Any]) -> Any:
+        """The same with no array copied, however small. Adds the views to `tracked`."""
+        views: list[Any] = self.views(True)
         tracked += views
         return unflatten(self.structure, views) if self.structure else views[0]
 

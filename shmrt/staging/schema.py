@@ -118,9 +118,9 @@ class Declared:
             chosen = [self._positions[name] for name in given]
             if len(set(chosen)) == len(chosen):
                 return tuple(chosen)
-        elif given and all(isinstance(index, int | np.integer) for index in given):
-            if all(low < high for low, high in pairwise([-1, *given, len(self._all)])):
-                return tuple(map(int, given))
+        are_numbers = given and all(isinstance(index, int | np.integer) for index in given)
+        if are_numbers and all(low < high for low, high in pairwise([-1, *given, len(self._all)])):
+            return tuple(map(int, given))
         names = f", or distinct names from {list(self.names)}" if self.names else ""
         raise InvalidArgumentError(
             f"indices must be increasing numbers from 0 to {len(self._all) - 1}{names}; got {given!r}."

@@ -30,6 +30,15 @@ def test_array_outlives_the_map(staging, ending):
     assert (kept == 1).all()
 
 
+def test_kept_labels_do_not_pin_their_images(staging):
+    labels = []
+    for key in range(50):
+        staging.put(key, {"image": payload(key, 100_000), "label": payload(key, 64)})
+        labels.append(staging.take(key)["label"])
+    assert [label[-1] for label in labels] == list(range(50))
+    assert staging.stats()["used_bytes"] < 1000
+
+
 def test_twenty_thousand_slices_with_few_descriptors():
     source = """
         import multiprocessing, resource, numpy as np, shmrt

@@ -24,7 +24,8 @@ from tests.support.processes import segment_files
 
 TRACEME, SINGLESTEP, SYSCALL = 0, 9, 24
 
-_ptrace = ctypes.CDLL(None).ptrace
+_libc = ctypes.CDLL(None)
+_ptrace = _libc.ptrace
 _ptrace.argtypes = [ctypes.c_long] * 4
 
 
@@ -62,6 +63,8 @@ class Death:
     @contextlib.contextmanager
     def stopped_during(self, action, prepare=None):
         """The same, but the child stays stopped at its step until the block ends. Yields its id."""
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {_libc.sched_getcpu()})  # a step between cores costs two interrupts
         pid = os.fork()
         if not pid:
             _be_traced(action, prepare)
@@ -76,6 +79,7 @@ class Death:
             self.finished = os.WSTOPSIG(status) == signal.SIGUSR2
             yield pid
         finally:
+            os.sched_setaffinity(0, cores)
             if not reaped:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
