@@ -3,21 +3,22 @@
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from shmrt.datasets.base import Indices, View
 from shmrt.datasets.positions import Positions
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 
 if TYPE_CHECKING:
-    from shmrt.datasets.dataset import Indices, LMDBDataset
+    from shmrt.datasets.dataset import LMDBDataset
 
 ITERATION_BYTES = 256 * 1024
 
 
-class LMDBArrays:
+class LMDBArrays(View):
     """What `LMDBDataset.as_array` returns: one array of `dtype` and `shape` for each record, in the dataset's order.
 
     It follows its dataset through `refresh` and `close`. Results are writable copies.
@@ -65,7 +66,7 @@ class LMDBArrays:
     def __len__(self) -> int:
         return self._positions().count
 
-    def __getitem__(self, index: "int | slice | Indices") -> Any:
+    def __getitem__(self, index: int | slice | Indices) -> Any:
         """One record's array, or a batch for a slice or a sequence of positions."""
         if isinstance(index, slice):
             return self.read_batch(range(len(self))[index])
@@ -74,10 +75,10 @@ class LMDBArrays:
         array = self._positions().gather([index], False, np.empty(self.shape, self.dtype))
         return array if self.shape else array[()]
 
-    def __getitems__(self, indices: "Indices") -> list[NDArray[Any]]:
+    def __getitems__(self, indices: Indices) -> list[NDArray[Any]]:
         return list(self.read_batch(indices))
 
-    def read_batch(self, indices: "Indices", out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def read_batch(self, indices: Indices, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """The arrays at these positions, stacked in a new array or in `out`, which an error leaves undefined."""
         try:
             shape = (len(indices), *self.shape)
@@ -97,12 +98,6 @@ class LMDBArrays:
 
     def close(self) -> None:
         self.dataset.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<LMDBArrays of {self.dtype} with shape {self.shape} in {self.dataset!r}>"

@@ -39,7 +39,7 @@ from cython.cimports.shmrt.datasets.structs import (
     Run,
     Walk,
 )
-from cython.cimports.shmrt.memory.libc import ACQUIRE, fence, getpagesize
+from cython.cimports.shmrt.memory.libc import ACQUIRE, fence, getpagesize, prefetch
 
 NODE_HEADER = cython.declare(uint64_t, 8)
 FETCH_STEP = cython.declare(uint64_t, 128 * 1024)  # the kernel cuts a longer request short
@@ -206,6 +206,11 @@ def search(
     record = cython.declare(Record)
     low: int32_t = is_branch  # a branch's first node has no key
     high: int32_t = count
+    step: int32_t = count // 16 + 1
+    probe: int32_t = 0
+    while not is_branch and probe < count:  # a leaf is seldom in cache, and the search would wait for each node in turn
+        prefetch(file.base + find_node(file, page, probe))
+        probe += step
     while low < high:
         middle: int32_t = (low + high) >> 1
         if not read_node(file, find_node(file, page, middle), cython.address(record)):
@@ -275,6 +280,17 @@ def next_leaf(file: cython.pointer[File], walk: cython.pointer[Walk], path: cyth
             return descend(file, walk, path, child_of(file, path.pages[level], path.slots[level]), cython.NULL, 0)
         path.depth = level
     return 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def guess_next_leaf(file: cython.pointer[File], walk: cython.pointer[Walk]) -> uint64_t:
+    """Unchecked, and 0 at the end of a branch: good only for prefetching."""
+    level: int32_t = walk.keys.depth - 1
+    if level < 0 or walk.keys.slots[level] + 1 == walk.keys.counts[level]:
+        return 0
+    return child_of(file, walk.keys.pages[level], walk.keys.slots[level] + 1) * file.page_size
 
 
 @cython.cfunc

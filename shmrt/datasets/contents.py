@@ -5,13 +5,14 @@ import hashlib
 import pickle
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmrt.datasets import index
-from shmrt.datasets.files import Snapshot, Version, find_data_files
+from shmrt.datasets.files import Snapshot, Version, find_data_files, memory_limit
 from shmrt.datasets.pins import take_pins
 from shmrt.datasets.positions import Positions
 from shmrt.datasets.shared import LMDBIndex, share
@@ -28,7 +29,8 @@ class Settings(NamedTuple):
     lock: bool | None
 
 
-class Opened(NamedTuple):
+@dataclass(slots=True)
+class Opened:
     trees: list[Tree]
     dense: list[bool]
     digest: str
@@ -42,7 +44,7 @@ class Contents:
         self.versions = versions
         self.positions: Positions | None = None
         self.closed = False
-        self._opened: Opened | None = None
+        self.opened: Opened | None = None
         self._handles: list[LMDBIndex] = []
         self._manifest: bytes | LMDBIndex | None = None
 
@@ -53,7 +55,7 @@ class Contents:
         pins = take_pins(paths, settings.lock)
         snapshots = [Snapshot(path, settings.readahead, pin) for path, pin in zip(paths, pins, strict=True)]
         contents = cls(settings, [snapshot.version for snapshot in snapshots])
-        contents._opened = contents._open_trees(snapshots)
+        contents.opened = contents._open_trees(snapshots)
         return contents
 
     def require_open(self) -> None:
@@ -61,20 +63,24 @@ class Contents:
             raise ResourceClosedError(f"the LMDB dataset {self.settings.filenames[0]!r} is closed.")
 
     def open(self) -> Opened:
-        opened = self._opened
+        opened = self.opened
         if opened is None:
             versions = self.versions
             self.require_open()
             snapshots = [Snapshot(version.path, self.settings.readahead, version.pin, version) for version in versions]
-            opened = self._opened = self._open_trees(snapshots)
+            opened = self.opened = self._open_trees(snapshots)
             self._stay_closed()
         return opened
 
     def _open_trees(self, snapshots: list[Snapshot]) -> Opened:
         trees, dense = [], []
         digest = hashlib.blake2b(repr((index.LAYOUT, self.settings.db)).encode(), digest_size=12)
+        roomy = self.settings.readahead
+        if roomy is None:
+            roomy = 2 * sum(snapshot.size for snapshot in snapshots) <= memory_limit()
         for snapshot in snapshots:
             tree, info = snapshot.open_tree(self.settings.db)
+            tree.roomy = roomy  # type: ignore[attr-defined]
             trees.append(tree)
             dense.append(snapshot.is_dense(info))
             version = snapshot.version
@@ -106,7 +112,7 @@ class Contents:
     def close(self) -> None:
         """Calls and iterators that are under way hold their own references to the mappings, and finish."""
         self.closed = True
-        self._opened, self.positions, self.versions = None, None, []
+        self.opened, self.positions, self.versions = None, None, []
         self.release()
 
     def release(self) -> None:

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shmrt.datasets.arrays import LMDBArrays
+from shmrt.datasets.base import Indices, View
 from shmrt.datasets.contents import Contents, Settings
 from shmrt.datasets.files import AnyPath, absolute_paths
 from shmrt.datasets.keys import Key, as_bytes
@@ -15,11 +16,10 @@ from shmrt.datasets.positions import Positions
 from shmrt.datasets.tree import Cursor, find_first
 
 Record = tuple[bytes, bytes]
-Indices = Sequence[int] | NDArray[np.integer[Any]]
 Default = TypeVar("Default")
 
 
-class LMDBDataset:
+class LMDBDataset(View):
     """The (key, value) pairs of LMDB files, file by file and in each file's key order.
 
     `filenames` is one path or many: data files, directories with a data.mdb, or folders of either. `db` names a
@@ -78,7 +78,8 @@ class LMDBDataset:
     def get(self, key: Key, default: Default) -> bytes | Default: ...
     def get(self, key: Key, default: Any = None) -> Any:
         """The first value under `key` (text is encoded as UTF-8), or `default`. Needs no index."""
-        value = find_first(self._contents.open().trees, key if type(key) is bytes else as_bytes(key, "key"))
+        opened = self._contents.opened or self._contents.open()
+        value = find_first(opened.trees, key if type(key) is bytes else as_bytes(key, "key"))
         return default if value is None else value
 
     def get_all(self, key: Key) -> list[bytes]:
@@ -155,15 +156,6 @@ class LMDBDataset:
     def close(self) -> None:
         """Let go of the files and the index. What was read stays valid. Closing twice is harmless."""
         self._contents.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.__dict__
 
     def __repr__(self) -> str:
         first, *others = self._contents.settings.filenames

@@ -33,7 +33,8 @@ def decode_text(value: bytes) -> str:
 
 
 def decode_json(value: bytes) -> Any:
-    return json.loads(value, object_hook=_json_array) if b"__ndarray__" in value else json.loads(value)
+    text = decode_text(value)
+    return _json_with_arrays(text) if "__ndarray__" in text else _plain_json(text)
 
 
 def _json_array(members: dict[str, Any]) -> Any:
@@ -45,8 +46,12 @@ def _json_array(members: dict[str, Any]) -> Any:
     return np.array(values, np.empty(0, dtype).real.dtype).view(dtype).reshape(shape)
 
 
+_plain_json = json.JSONDecoder().decode
+_json_with_arrays = json.JSONDecoder(object_hook=_json_array).decode
+
+
 def decode_msgpack(value: bytes) -> Any:
-    hook = _msgpack_array if b"data" in value else None
+    hook = _msgpack_array if value.find(b"data") >= 0 else None
     try:
         return msgpack.unpackb(value, strict_map_key=False, object_hook=hook)
     except UnicodeDecodeError:  # before 2013 the format had one type for text and bytes
@@ -190,7 +195,7 @@ def recognise(value: bytes, *, inflate: bool = True) -> tuple[str, ...]:
                 if name == "msgpack":  # what its arrays hold is for the decoder to report
                     msgpack.unpackb(value, strict_map_key=False, raw=True)
                 elif must_decode:
-                    json.loads(value)
+                    _plain_json(decode_text(value))
             except (ValueError, TypeError, RecursionError, zlib.error):
                 continue
             return (name,)

@@ -1,8 +1,10 @@
 """Finds LMDB data files and opens one snapshot of each."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 from shmrt.datasets.meta import TREE, Meta, TreeInfo, read_meta
@@ -70,6 +72,16 @@ def path_error(path: str, error: OSError) -> OSError:
     refusal = PathAccessError(f"cannot use {path!r}: {error.strerror}.")
     refusal.errno = error.errno
     return refusal
+
+
+@cache
+def memory_limit() -> int:
+    """The most that the page cache could hold for this process: the host's memory, or its container's."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError), open(path) as file:
+            limits.append(int(file.read()))
+    return min(limits)
 
 
 class Version(NamedTuple):

@@ -6,7 +6,7 @@ Key = bytes | str | bytearray | memoryview
 
 
 def as_bytes(key: object, what: str) -> bytes:
-    if isinstance(key, bytes | bytearray | memoryview):
+    if isinstance(key, (bytes, bytearray, memoryview)):
         return bytes(key)
     if not isinstance(key, str):
         raise InvalidTypeError(f"{what} must be bytes or str, not {type(key).__name__}.")

@@ -12,7 +12,7 @@ import numpy as np
 from cython.cimports import numpy as cnp
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING
 from cython.cimports.cpython.mem import PyMem_Free, PyMem_Malloc
-from cython.cimports.libc.stdint import int64_t, uint8_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.posix.resource import RUSAGE_SELF, getrusage, rusage
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
@@ -34,6 +34,7 @@ LONG_BATCH = cython.declare(cython.Py_ssize_t, 1024)  # records from which findi
 LONG_GATHER = cython.declare(int64_t, 32 * 1024)  # bytes from which copying them does
 QUICK_NANOSECONDS = cython.declare(int64_t, 40_000)  # a quicker read cannot have waited for storage
 COLD_READS = cython.declare(cython.int, 16)  # reads for which the files count as cold after one that did wait
+WINDOW = cython.declare(uint64_t, 256 * 1024)  # bytes that storage gives in the time of a few single pages
 MAX_DIGITS = cython.declare(uint32_t, 18)  # every such number fits an int64
 
 
@@ -125,6 +126,8 @@ class Positions:
     _next_position: int64_t
     _cold_reads: cython.int
     _storage_reads: int64_t
+    _roomy: cython.bint
+    _patience: int64_t  # cold reads to make one by one, before concluding that all of the data is wanted
 
     def __init__(self, trees: Any, index: Any) -> None:
         tree: Tree
@@ -139,9 +142,21 @@ class Positions:
             self._files[2 * number] = cython.address(tree.scattered)
             self._files[2 * number + 1] = cython.address(tree.sequential)
         self._next_position, self._cold_reads, self._storage_reads = -1, 1, storage_reads()
+        self._roomy = self._trees[0].roomy
+        self._patience = sum([tree.scattered.size for tree in self._trees]) // WINDOW * 2 if self._roomy else INT64_MAX
 
     def __dealloc__(self) -> None:
         PyMem_Free(self._files)
+
+    @cython.cfunc
+    @cython.nogil
+    @cython.exceptval(check=False)
+    def ask_for(self, file: cython.pointer[File], start: uint64_t, size: uint64_t) -> cython.void:
+        if self._patience > 0:
+            self._patience -= 1
+            fetch(file, start, size)
+        else:
+            fetch(file, start - start % WINDOW, (start % WINDOW + size + WINDOW - 1) // WINDOW * WINDOW)
 
     @cython.cfunc
     @cython.nogil
@@ -197,17 +212,20 @@ class Positions:
             at += GROUP
         for at in range(count if values else 0):
             record: cython.pointer[Record] = cython.address(found[at].record)
-            if cold and record.value - found[at].run.page >= found[at].file.page_size:
-                fetch(found[at].file, record.value, record.value_size)
+            if cold:
+                self.ask_for(found[at].file, record.value, record.value_size)
             elif at < GROUP:
                 prefetch_value(found + at)
                 prefetch(found[at].file.base + found[at].file.stamp_at)
         return cython.NULL
 
     @cython.cfunc
-    @cython.exceptval(-1)
-    def locate(self, found: cython.pointer[Found], count: cython.Py_ssize_t, values: cython.bint) -> cython.int:
-        """Find the records of checked positions. `values` says that the values are about to be read."""
+    def begin(self, indices: object, values: cython.bint) -> Batch:
+        """Find the records at `indices`. `values` says that their values are about to be read."""
+        batch: Batch = new_batch(indices, self.count)
+        batch.started = nanoseconds()
+        found: cython.pointer[Found] = batch.found
+        count: cython.Py_ssize_t = batch.count
         at: cython.Py_ssize_t
         damaged: cython.pointer[Found]
         sequential: cython.bint = values and count and (count > 2 or found.position == self._next_position)
@@ -224,7 +242,7 @@ class Positions:
             damaged = self.find_all(found, count, sequential, cold, values)
         if damaged:
             cython.cast(Tree, self._trees[damaged.run.file]).vouch(False)
-        return 0
+        return batch
 
     @cython.cfunc
     @cython.exceptval(-1)
@@ -237,25 +255,13 @@ class Positions:
         return 0
 
     @cython.cfunc
-    @cython.exceptval(check=False)
-    def note_storage_use(self, started: int64_t) -> cython.void:
-        """Asking ahead for pages that are in memory costs more than copying them, so it is done only while it helps."""
-        if self._cold_reads or nanoseconds() - started > QUICK_NANOSECONDS:
+    @cython.exceptval(-1)
+    def finish(self, batch: Batch) -> cython.int:
+        # Asking ahead for pages that are in memory costs more than copying them, so it is done only while it helps.
+        if self._cold_reads or nanoseconds() - batch.started > QUICK_NANOSECONDS:
             reads: int64_t = storage_reads()
             self._cold_reads = COLD_READS if reads != self._storage_reads else max(self._cold_reads - 1, 0)
             self._storage_reads = reads
-
-    @cython.cfunc
-    def begin(self, indices: object, values: cython.bint) -> Batch:
-        batch: Batch = new_batch(indices, self.count)
-        batch.started = nanoseconds()
-        self.locate(batch.found, batch.count, values)
-        return batch
-
-    @cython.cfunc
-    @cython.exceptval(-1)
-    def finish(self, batch: Batch) -> cython.int:
-        self.note_storage_use(batch.started)
         return self.vouch(batch.found, batch.count)
 
     def record(self, index: object, with_key: cython.bint) -> Any:
@@ -263,12 +269,15 @@ class Positions:
         found = cython.declare(Found)
         found.position = from_start(index, self.count)
         one: cython.pointer[Found] = cython.address(found)
-        self.locate(one, 1, True)
-        large: cython.bint = found.record.value_size > found.file.page_size  # only these can gain from `fetch`
-        started: int64_t = nanoseconds() if large else 0
+        # A lone read has nothing to overlap with, so the kernel's readahead is the only help there is.
+        ahead: cython.bint = self._roomy or found.position == self._next_position
+        self._next_position = found.position + 1
+        if self.find_group(one, 1, ahead, False):
+            cython.cast(Tree, self._trees[found.run.file]).vouch(False)
+        if found.record.value_size > found.file.page_size and not ahead:
+            fetch(found.file, found.record.value, found.record.value_size)
+        prefetch_value(one)
         result = pair_of(one) if with_key else copy_out(value_of(one), found.record.value_size)
-        if large or self._cold_reads:
-            self.note_storage_use(started)
         self.vouch(one, 1)
         return result
 

@@ -3,14 +3,15 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shmrt.datasets.base import Indices, View
 from shmrt.datasets.batch import checked_positions, from_start
 from shmrt.datasets.contents import Contents
-from shmrt.datasets.dataset import Indices, LMDBDataset
+from shmrt.datasets.dataset import LMDBDataset
 from shmrt.datasets.decoders import DECODERS, recognise
 from shmrt.datasets.files import AnyPath
 from shmrt.datasets.keys import Key, as_bytes
@@ -36,7 +37,7 @@ class Arrangement(NamedTuple):
     table: Table | None  # None where sample i is simply record i
 
 
-class LMDBSamples:
+class LMDBSamples(View):
     """The samples in LMDB files, without their metadata records, decoded.
 
     `layout` is "caffe", "scene_text", "numbered" or "plain". `decode` is a decoder's name, a function of bytes, or a
@@ -235,12 +236,6 @@ class LMDBSamples:
     def close(self) -> None:
         self.dataset.close()
         self._arranged = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_arranged": None}

@@ -7,6 +7,7 @@ cdef class Tree:
     cdef File sequential
     cdef object _mappings
     cdef readonly object snapshot
+    cdef public bint roomy  # the whole dataset fits in memory, so whatever is read ahead stays until it is needed
 
     cdef int vouch(self, bint readable) except -1
     cdef object find(self, bytes key, bint names)

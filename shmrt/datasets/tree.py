@@ -1,10 +1,10 @@
 # cython: language_level=3
+# mypy: disable-error-code="attr-defined"
 """One database of one mapped file, read without an index: by key, in order, or scanned to build the index.
 
 Every result is copied out of the mapping first and vouched for afterwards, so none can hold a later writer's bytes.
 """
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -15,7 +15,7 @@ from cython.cimports.libc.errno import errno
 from cython.cimports.libc.stdint import INT32_MAX, UINT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy, strerror
 from cython.cimports.posix.mman import MADV_RANDOM, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap, munmap
-from cython.cimports.shmrt.datasets.btree import is_intact, next_run, read_record, start_walk
+from cython.cimports.shmrt.datasets.btree import fetch, guess_next_leaf, is_intact, next_run, read_record, start_walk
 from cython.cimports.shmrt.datasets.structs import (
     DAMAGED,
     INTEGER_KEYS,
@@ -26,6 +26,7 @@ from cython.cimports.shmrt.datasets.structs import (
     Run,
     Walk,
 )
+from cython.cimports.shmrt.memory.libc import prefetch
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -104,7 +105,7 @@ class Tree:
         walk = cython.declare(Walk)
         run = cython.declare(Run)
         record = cython.declare(Record)
-        file: cython.pointer[File] = cython.address(self.scattered)
+        file: cython.pointer[File] = cython.address(self.sequential) if self.roomy else cython.address(self.scattered)
         size: uint64_t = len(key)
         walk.names, walk.fetch_children = names, False
         start_walk(file, cython.address(walk), key, size)
@@ -113,8 +114,8 @@ class Tree:
             count = DAMAGED
         value = None
         if count > 0 and record.key_size == size and not memcmp(file.base + record.key, PyBytes_AS_STRING(key), size):
-            if record.value_size > file.page_size:
-                file = cython.address(self.sequential)  # or storage would be read a page at a time
+            if record.value_size > file.page_size and not self.roomy:
+                fetch(file, record.value, record.value_size)  # or storage would be read a page at a time
             value = copy_out(file.base + record.value, record.value_size)
         self.vouch(count != DAMAGED)
         return value
@@ -163,7 +164,7 @@ class Tree:
         return chunks, [position - first, key_bytes, value_bytes, smallest, largest]
 
 
-def find_first(trees: "Iterable[Tree]", key: bytes, names: cython.bint = False) -> bytes | None:
+def find_first(trees: list[Tree], key: bytes, names: cython.bint = False) -> bytes | None:
     """The first value under `key`. With `names`, the description of the sub-database of that name."""
     tree: Tree
     for tree in trees:
@@ -189,6 +190,8 @@ class Cursor:
     _run: Run
     _slot: int32_t
     _left: int32_t
+    _ahead: uint64_t  # the next leaf is prefetched in shares, one with each record of this one
+    _share: uint64_t
 
     def __init__(
         self,
@@ -219,11 +222,16 @@ class Cursor:
             if not self._left:
                 self._left = next_run(self._file, cython.address(self._walk), INT32_MAX, cython.address(self._run))
                 self._slot = self._run.slot
+                self._ahead = guess_next_leaf(self._file, cython.address(self._walk))
+                self._share = self._file.page_size // 64 // max(self._left, 4) + 1
             if self._left <= 0:
                 break
             if not read_record(self._file, cython.address(self._run), self._slot, cython.address(record)):
                 self._left = DAMAGED
                 break
+            for _line in range(self._share):
+                prefetch(base + self._ahead)
+                self._ahead += 64
             self._slot += 1
             self._left -= 1
             fits: cython.bint = record.key_size == size if self._exact else record.key_size >= size

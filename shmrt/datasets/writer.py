@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shmrt.datasets.files import AnyPath, absolute_paths, path_error
-from shmrt.datasets.keys import as_bytes
+from shmrt.datasets.keys import Key, as_bytes
 from shmrt.datasets.pins import lock_path
 from shmrt.errors import (
     DatasetLockError,
@@ -27,7 +27,8 @@ from shmrt.errors import (
 )
 
 Pair = tuple[bytes, bytes]
-CHUNK_BYTES = 8 << 20  # of one transaction
+# Bytes in one transaction. Keys out of order rewrite pages all over the tree, so they are sorted in larger chunks.
+ORDERED_CHUNK, UNORDERED_CHUNK = 8 << 20, 256 << 20
 RECORD_OVERHEAD = 128
 MAX_KEY_SIZE = 511
 MAX_VALUE_SIZE = (1 << 32) - 1
@@ -118,9 +119,12 @@ def _fill(draft: str, records: Iterable[Any]) -> int:
 
     count, last_key = 0, b""
     # Without `lib_version`, an environment variable could choose a format that most other programs cannot read.
-    with lmdb.open(draft, subdir=False, lock=False, sync=False, map_size=4 * CHUNK_BYTES, lib_version=0) as environment:
-        for chunk in _chunks(records):
+    with lmdb.open(draft, subdir=False, lock=False, sync=False, lib_version=0) as environment:
+        for chunk, size in _chunks(records):
             chunk.sort(key=operator.itemgetter(0))
+            # Mostly room enough. Growing only on failure would do a large chunk's work several times.
+            room = 2 * (os.path.getsize(draft) + size)
+            environment.set_mapsize(max(environment.info()["map_size"], room))
             while True:
                 try:
                     _commit(environment, chunk, append=chunk[0][0] > last_key)
@@ -145,38 +149,45 @@ def _commit(environment: Any, chunk: list[Pair], *, append: bool) -> None:
     raise DuplicateKeyError(f"the key {repeated!r} comes twice among the records. Nothing was written.")
 
 
-def _chunks(records: Iterable[Any]) -> Iterator[list[Pair]]:
+def _chunks(records: Iterable[Any]) -> Iterator[tuple[list[Pair], int]]:
     chunk: list[Pair] = []
-    size = 0
+    size, limit, previous = 0, ORDERED_CHUNK, b""
     for number, record in enumerate(records):
-        if isinstance(record, tuple | list) and len(record) == 2:
-            key, value = record
-        else:
-            key, value = b"%010d" % number, record
-        if type(key) is not bytes:
-            key = as_bytes(key, f"the key of record {number}")
-        if type(value) is not bytes:
-            value = _value_bytes(value, number)
-        if not 0 < len(key) <= MAX_KEY_SIZE or len(value) > MAX_VALUE_SIZE:
+        key, value = record if type(record) is tuple and len(record) == 2 else (None, None)
+        if type(key) is not bytes or type(value) is not bytes:
+            key, value = record = _as_pair(record, number)
+        key_size, value_size = len(key), len(value)
+        if not 0 < key_size <= MAX_KEY_SIZE or value_size > MAX_VALUE_SIZE:
             raise InvalidArgumentError(
-                f"record {number} has a key of {len(key):,} bytes and a value of {len(value):,}. "
+                f"record {number} has a key of {key_size:,} bytes and a value of {value_size:,}. "
                 f"LMDB takes keys of 1 to {MAX_KEY_SIZE} bytes and values under 4 GiB."
             )
-        chunk.append((key, value))
-        size += len(key) + len(value) + RECORD_OVERHEAD
-        if size >= CHUNK_BYTES:
-            yield chunk
+        if key < previous:
+            limit = UNORDERED_CHUNK
+        previous = key
+        chunk.append(record)
+        size += key_size + value_size + RECORD_OVERHEAD
+        if size >= limit:
+            yield chunk, size
             chunk, size = [], 0
     if chunk:
-        yield chunk
+        yield chunk, size
 
 
-def _value_bytes(value: object, number: int) -> bytes:
-    if isinstance(value, str | bytes | bytearray | memoryview):
-        return as_bytes(value, f"the value of record {number}")
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+def _as_pair(record: object, number: int) -> Pair:
+    key, value = record if isinstance(record, (tuple, list)) and len(record) == 2 else (b"%010d" % number, record)
+    try:
+        return key if type(key) is bytes else as_bytes(key, "the key"), _value_bytes(value)
+    except InvalidArgumentError as error:
+        raise type(error)(f"in record {number}, {error}") from None
+
+
+def _value_bytes(value: object) -> bytes:
+    if isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, str) and not value.dtype.hasobject:
         return value.tobytes()
+    if isinstance(value, Key):
+        return as_bytes(value, "the value")
     raise InvalidTypeError(
-        f"the value of record {number} must be bytes, str or a NumPy array of plain data, not {type(value).__name__}. "
+        f"the value must be bytes, str or a NumPy array of plain data, not {type(value).__name__}. "
         "Encode it first, for example with msgpack or JSON."
     )

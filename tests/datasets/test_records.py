@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import shmrt
 from shmrt import LMDBDataset
 from shmrt.datasets import unpack_records
-from tests.datasets.databases import ENGINES, make, mixed, numbered, open_for_writing, read_with_cursor
+from tests.datasets.databases import ENGINES, evict, make, mixed, numbered, open_for_writing, read_with_cursor
 from tests.support.processes import segment_files
 
 engines = pytest.mark.parametrize("engine", ENGINES)
@@ -245,3 +245,22 @@ def test_as_array_checks_every_size_and_its_arguments(tmp_path):
     for out in (np.empty((2, 2), "f4"), np.empty((4,), "i4"), np.empty((2, 2), "i4", order="F"), [0, 0]):
         with pytest.raises(shmrt.InvalidArgumentError, match="out must"):
             dataset.as_array("int32", 2).read_batch([0, 1], out=out)
+
+
+def test_a_subclass_that_decodes_is_not_bypassed_by_batches(tmp_path):
+    class Lengths(LMDBDataset):
+        def __getitem__(self, index):
+            return len(super().__getitem__(index)[1])
+
+    assert Lengths(make(tmp_path / "db", {b"a": b"1", b"b": b"22"})).__getitems__([1, 0]) == [2, 1]
+
+
+@pytest.mark.parametrize("readahead", [None, True, False])
+def test_from_a_cold_cache(tmp_path, readahead):
+    records = mixed(2000)
+    evict(path := make(tmp_path / "db", records, subdir=False))
+    with LMDBDataset(path, readahead=readahead) as dataset:
+        order = np.random.default_rng(0).permutation(len(records))
+        for batch in np.array_split(order, 40):
+            assert dataset.read_batch(batch) == [records[position] for position in batch]
+        assert_serves(dataset, records)
