@@ -18,18 +18,21 @@ from shmrt.errors import *  # noqa: F403
 
 # Names load on first use, so that a web worker with one table does not import the loader.
 _HOMES = {
+    "Loader": "shmrt.loader.loader",
     "LMDBDataset": "shmrt.datasets.dataset",
     "LMDBSamples": "shmrt.datasets.samples",
     "Blank": "shmrt.tensor.blank",
     "OrderedStagingMap": "shmrt.staging.map",
     "RaggedTensor": "shmrt.tensor.ragged",
     "RawTensor": "shmrt.tensor.raw",
+    "ReaderPool": "shmrt.loader.readers",
     "SharedList": "shmrt.tensor.shared_list",
     "SharedTensor": "shmrt.tensor.shared_tensor",
     "SparseTensor": "shmrt.tensor.sparse",
     "StringTensor": "shmrt.tensor.strings",
     "TensorMapper": "shmrt.tensor.mapper",
     "TensorMetadata": "shmrt.tensor.metadata",
+    "VariableLength": "shmrt.loader.collation",
     "attach": "shmrt.registry",
     "collect_garbage": "shmrt.memory.inventory",
     "reset": "shmrt.memory.inventory",
@@ -45,6 +48,9 @@ if TYPE_CHECKING:
     from shmrt.datasets.dataset import LMDBDataset as LMDBDataset
     from shmrt.datasets.samples import LMDBSamples as LMDBSamples
     from shmrt.datasets.writer import write_lmdb as write_lmdb
+    from shmrt.loader.collation import VariableLength as VariableLength
+    from shmrt.loader.loader import Loader as Loader
+    from shmrt.loader.readers import ReaderPool as ReaderPool
     from shmrt.memory.inventory import collect_garbage as collect_garbage
     from shmrt.memory.inventory import reset as reset
     from shmrt.memory.inventory import resources as resources

@@ -134,4 +134,16 @@ class DatasetLockError(ShmrtError, OSError):
     """An LMDB cannot be locked, or another process is writing it."""
 
 
+class WorkerError(ShmrtError, RuntimeError):
+    """A loader's worker could not deliver, or raised an exception whose own class cannot be raised here."""
+
+
+class WorkerDiedError(WorkerError):
+    """A sample keeps killing a loader's workers, or they cannot start."""
+
+
+class SampleTimeoutError(WorkerError, TimeoutError):
+    """A sample took longer than the loader's `timeout`. The message holds the worker's stack."""
+
+
 __all__ = [name for name in dir() if name.endswith("Error")]

@@ -1,0 +1,16 @@
+"""Batches from datasets, made by worker processes that may be killed at any moment.
+
+sampling, permutation   which samples make up each batch
+seeding                 what the global generators give while a batch is made
+batches, collation      reading and stacking one batch
+pool, worker            the processes, and what happens when one dies
+engine, prefetch        one pass over the data
+loader, readers         what users call
+"""
+
+from shmrt.loader.batches import SkippedSample
+from shmrt.loader.collation import VariableLength, collate
+from shmrt.loader.loader import Loader
+from shmrt.loader.readers import ReaderPool
+
+__all__ = ["Loader", "ReaderPool", "SkippedSample", "VariableLength", "collate"]

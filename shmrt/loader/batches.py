@@ -1,0 +1,241 @@
+"""Makes one batch: reads its samples, transforms and collates them, and finds the sample to blame for an exception."""
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from shmrt.datasets import LMDBArrays, LMDBDataset
+from shmrt.errors import SampleTimeoutError, WorkerDiedError
+from shmrt.loader.collation import IN_PLACE_BYTES, Collator
+from shmrt.loader.pool import Casualty
+from shmrt.loader.sampling import Plan, as_indices
+from shmrt.loader.seeding import SavedGlobals, seed_globals
+from shmrt.loader.worker import NO_SAMPLE, POSITION, Desk
+from shmrt.tensor import pytorch
+from shmrt.tensor.blank import Blank
+from shmrt.tensor.dtypes import Array
+from shmrt.tensor.shared_list import SharedList
+
+# Reading these runs none of the user's code, so it needs no seeding.
+_PLAIN_DATASETS = (np.ndarray, np.memmap, list, tuple, range, LMDBArrays, LMDBDataset, SharedList)
+
+Skips = list[tuple[Any, str]]  # indices, and what was wrong with each
+
+
+class SkippedSample(NamedTuple):
+    """A sample that was left out of its batch, and why."""
+
+    index: Any
+    epoch: int
+    reason: str
+
+
+class Gather(Protocol):
+    """Reads a collated batch in one call, with no Python object for each sample."""
+
+    row_bytes: int
+
+    def read(self, indices: Any) -> Any: ...
+
+    def publish(self, desk: Desk, indices: Any) -> None: ...
+
+
+class ArrayGather:
+    """Rows of an array, or of an LMDB of arrays."""
+
+    def __init__(self, source: Any, tensor: bool = False) -> None:
+        self._source, self._tensor = source, tensor
+        self._shape = source.shape if type(source) is LMDBArrays else source.shape[1:]
+        self.row_bytes = math.prod(self._shape) * source.dtype.itemsize
+
+    @staticmethod
+    def suits(dataset: Any) -> bool:
+        return type(dataset) in (np.ndarray, np.memmap, LMDBArrays) and dataset.dtype.kind not in "OT"
+
+    def read(self, indices: Any) -> Any:
+        rows = self._rows(indices, None)
+        return pytorch.from_array(rows) if self._tensor else rows
+
+    def publish(self, desk: Desk, indices: Any) -> None:
+        if len(indices) * self.row_bytes < IN_PLACE_BYTES:
+            desk.put(self.read(indices))
+            return
+        with desk.reserve(Blank((len(indices), *self._shape), self._source.dtype, self._tensor)) as out:
+            self._rows(indices, pytorch.to_array(out) if self._tensor else out)
+
+    def _rows(self, indices: Any, out: Array | None) -> Array:
+        if type(self._source) is LMDBArrays:
+            return self._source.read_batch(indices, out)
+        source, indices = np.asarray(self._source), np.asarray(indices)
+        if not indices.size:
+            return np.empty((0, *self._shape), source.dtype)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise TypeError("only integers can be gathered")
+        if not (source.flags.c_contiguous and source.flags.aligned):  # `take` would copy the whole array first
+            if out is None:
+                return np.ascontiguousarray(source[indices])
+            out[...] = source[indices]
+            return out
+        # With its own bounds check, `take` fills a buffer and copies that.
+        in_bounds = out is not None and -len(source) <= indices.min() and indices.max() < len(source)
+        return source.take(indices, 0, out, "wrap" if in_bounds else "raise")
+
+
+class BatchMaker:
+    """The job of a loader's workers; also what a loader without workers calls.
+
+    With `single`, each request has one index, and the result is the sample itself. With `skip`, the result is a
+    pair: a list of the batch, which is empty if no sample was good, and the samples left out.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        collator: Callable[..., Collator] = Collator,
+        gather: Gather | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        single: bool = False,
+        skip: bool = False,
+    ) -> None:
+        self.dataset, self.gather, self.skip = dataset, gather, skip
+        self._transform, self._collate_fn, self._collator = transform, collate_fn, collator
+        self._worker_init_fn, self._single = worker_init_fn, single
+        self._reads_batches = not single and bool(getattr(dataset, "__getitems__", None))
+        self._needs_seeding = not (transform is None and collate_fn is None and type(dataset) in _PLAIN_DATASETS)
+
+    def start(self, worker: int) -> None:
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker)
+
+    def make(self, plan: Plan, step: int, listed: Any) -> Any:
+        """The batch, in this process, whose global generators stay as they are."""
+        indices = plan.indices(step, listed)
+        if self.gather is not None:
+            try:
+                return ([self.gather.read(indices)], []) if self.skip else self.gather.read(indices)
+            except Exception:
+                pass  # reading one sample at a time finds which is at fault
+        if not self._needs_seeding:
+            return self._batch(as_indices(indices), [NO_SAMPLE], self._collator())
+        with SavedGlobals():
+            seed_globals(plan.seed(step))
+            return self._batch(as_indices(indices), [NO_SAMPLE], self._collator())
+
+    def serve(self, desk: Desk, plan: Plan, step: int, listed: Any) -> None:
+        indices = plan.indices(step, listed)
+        if self.gather is not None and not self.skip:
+            try:
+                return self.gather.publish(desk, indices)
+            except Exception:
+                pass  # as in `make`
+        indices = as_indices(indices)
+        if desk.is_retry and self._reads_batches:  # if a sample kills this worker too, the board will say which
+            self._each(self._read_one, indices, indices, desk.board, [])
+        if self._needs_seeding:
+            seed_globals(plan.seed(step))
+        collator = self._collator(in_place=True)
+        publish(desk, self._batch(indices, desk.board, collator), collator)
+
+    def collated(self, samples: Any, collator: Collator) -> Any:
+        if self._single:
+            return samples[0] if self._collate_fn is None else self._collate_fn(samples[0])
+        return collator.collate(samples) if self._collate_fn is None else self._collate_fn(samples)
+
+    def _batch(self, indices: list[Any], board: Any, collator: Collator) -> Any:
+        skips: Skips | None = [] if self.skip else None
+        indices, samples = self._read(indices, board, skips)
+        if skips and not indices:
+            return [], skips
+        try:
+            batch = self.collated(samples, collator)
+        except Exception as error:
+            error.add_note(f"Raised while collating {_name(indices)}.")
+            raise
+        return batch if skips is None else ([batch], skips)
+
+    def _read(self, indices: list[Any], board: Any, skips: Skips | None) -> tuple[list[Any], Any]:
+        """The indices that could be read, and their samples, transformed."""
+        dataset, transform = self.dataset, self._transform
+        if not self._reads_batches:
+            read = dataset.__getitem__ if transform is None else lambda index: transform(dataset[index])
+            return self._each(read, indices, indices, board, skips)
+        try:
+            samples = dataset.__getitems__(indices)
+        except Exception as error:
+            failure = error
+        else:
+            return (indices, samples) if transform is None else self._each(transform, samples, indices, board, skips)
+        try:
+            read = self._read_one if transform is None else lambda index: transform(self._read_one(index))
+            found = self._each(read, indices, indices, board, skips)
+            if skips:
+                return found
+            failure.add_note(f"Raised while reading {_name(indices)}, though each can be read alone.")
+            raise failure
+        finally:
+            del failure  # or its traceback and this frame would keep each other alive
+
+    def _read_one(self, index: Any) -> Any:
+        samples = self.dataset.__getitems__([index])
+        return samples[0] if isinstance(samples, Sequence) else samples
+
+    @staticmethod
+    def _each(
+        function: Callable[[Any], Any], items: Any, indices: list[Any], board: Any, skips: Skips | None
+    ) -> tuple[list[Any], list[Any]]:
+        results, failed = [], set()
+        for board[POSITION], item in enumerate(items):
+            try:
+                results.append(function(item))
+            except Exception as error:
+                if skips is None:
+                    _blame(error, indices[board[POSITION]])
+                    raise
+                skips.append((indices[board[POSITION]], "".join(traceback.format_exception_only(error)).strip()))
+                failed.add(board[POSITION])
+        board[POSITION] = NO_SAMPLE
+        return [
+            index for position, index in enumerate(indices) if position not in failed
+        ] if failed else indices, results
+
+
+def publish(desk: Desk, batch: Any, collator: Collator) -> None:
+    """Publish what `collator` made, filling its blanks in place."""
+    if not collator.blanks:
+        desk.put(batch)
+        return
+    with desk.reserve(batch) as reserved:
+        collator.fill(batch, reserved)
+
+
+def blamed(casualty: Casualty, indices: list[Any] | None) -> Exception:
+    """The error for a batch that kills or stalls workers, which names the sample if it is known."""
+    kind = SampleTimeoutError if casualty.stalled else WorkerDiedError
+    if indices is None:
+        return kind(f"sample {max(casualty.position, 0)} of a worker's stream {casualty.account}")
+    if casualty.position == NO_SAMPLE:
+        return kind(f"{_name(indices)} {casualty.account}")
+    error = kind(f"sample {indices[casualty.position]!r} {casualty.account}")
+    vars(error)["sample_index"] = indices[casualty.position]
+    return error
+
+
+def _name(indices: Sequence[Any]) -> str:
+    return f"the batch of samples {list(indices[:64])}" + (
+        f" and {len(indices) - 64:,} more" if len(indices) > 64 else ""
+    )
+
+
+def _blame(error: Exception, index: Any) -> None:
+    """Name the sample, without changing the exception's type or what handlers look at."""
+    vars(error)["sample_index"] = index
+    if type(error).__str__ is BaseException.__str__ and [*map(type, error.args)] == [str]:
+        error.args = (f"{error.args[0]} (in sample {index!r})",)
+    else:
+        error.add_note(f"Raised in sample {index!r}.")

@@ -1,0 +1,220 @@
+"""Runs passes over a dataset, in this process or on workers, and accounts for them."""
+
+import resource
+import weakref
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any, Self
+
+from shmrt.errors import ResourceClosedError
+from shmrt.loader.batches import BatchMaker, SkippedSample
+from shmrt.loader.pool import WorkerPool
+from shmrt.loader.prefetch import Pacing, Prefetch, Raised
+from shmrt.loader.sampling import Plan, Progress, Request
+from shmrt.loader.worker import BUSY_NANOSECONDS
+
+# What a pass's `finish` returns for a result that is no batch.
+OMIT, STOP = object(), object()
+
+_PROBE_STEPS = 16  # a pass that begins in this process looks this often whether it waits for the disk
+
+
+class Engine:
+    """What a loader keeps between passes: its settings, its idle workers and its figures.
+
+    Each pass under way has a pool to itself, so that passes may overlap. With `start_inline`, passes run in this
+    process until one finds itself waiting for the disk.
+    """
+
+    def __init__(
+        self,
+        maker: BatchMaker,
+        workers: int,
+        context: Any,
+        pacing: Pacing,
+        timeout: float | None,
+        *,
+        persistent: bool,
+        start_inline: bool = False,
+    ) -> None:
+        self.maker, self.workers, self.pacing, self.start_inline = maker, workers, pacing, start_inline
+        self._context, self._timeout, self._persistent = context, timeout, persistent
+        self._idle: list[WorkerPool] = []
+        self._pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+        self._past_restarts = self._past_nanoseconds = 0  # of the pools that have been closed
+        self.closed = False
+        self.skipped: list[SkippedSample] = []
+        self.batches = 0
+        self.first_batch_seconds = self.waiting_seconds = self.consumer_seconds = 0.0
+
+    def borrow_pool(self) -> WorkerPool:
+        while self._idle:
+            if (pool := self._idle.pop()).is_usable:  # not in a forked child, which needs workers of its own
+                return pool
+        pool = WorkerPool(self.maker, self.workers, self._context, self._timeout)
+        self._pools.add(pool)
+        return pool
+
+    def return_pool(self, pool: WorkerPool, reusable: bool) -> None:
+        if not pool.is_usable:
+            return
+        if reusable and self._persistent and not self._idle:
+            pool.next_round()
+            self._idle.append(pool)
+            return
+        pool.close()
+        self._past_restarts += pool.restarts
+        self._past_nanoseconds += sum(pool.readings(BUSY_NANOSECONDS))
+
+    def dismiss_idle_workers(self) -> None:
+        while self._idle:
+            self.return_pool(self._idle.pop(), reusable=False)
+
+    def close(self) -> None:
+        self.closed = True
+        self._idle.clear()
+        for pool in list(self._pools):
+            self.return_pool(pool, reusable=False)
+
+    def stats(self) -> dict[str, Any]:
+        pools = [pool for pool in self._pools if pool.is_usable]
+        workers = 0 if self.start_inline else self.workers
+        waiting, total = self.waiting_seconds, self.waiting_seconds + self.consumer_seconds
+        busy = self._past_nanoseconds + sum(sum(pool.readings(BUSY_NANOSECONDS)) for pool in pools)
+        # Workers that keep up leave next to nothing to wait for; without them, the two sides take turns.
+        bottleneck = "loader" if waiting > total * (0.1 if workers else 0.5) else "consumer"
+        return {
+            "bottleneck": bottleneck if total else None,
+            "batches": self.batches,
+            "first_batch_seconds": self.first_batch_seconds,
+            "waiting_seconds": waiting,
+            "consumer_seconds": self.consumer_seconds,
+            "worker_seconds": busy / 1e9,
+            "workers": workers,
+            "worker_pids": [pid for pool in pools for pid in pool.pids()],
+            "restarts": self._past_restarts + sum(pool.restarts for pool in pools),
+            "skipped": len(self.skipped),
+        }
+
+
+class Pass:
+    """An iterator over one epoch. It can go on after a sample's exception, and frees its workers when dropped.
+
+    `finish(step, result)` turns each result into the batch to yield, `OMIT` or `STOP`.
+    """
+
+    _pool: WorkerPool | None = None
+
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Plan,
+        requests: Iterator[Request],
+        progress: Progress,
+        length: Callable[[], int],
+        finish: Callable[[int, Any], Any] | None = None,
+    ) -> None:
+        if engine.closed:
+            raise ResourceClosedError("the loader has been closed.")
+        began = perf_counter()
+        self._engine, self._plan, self._progress, self._length, self._finish = engine, plan, progress, length, finish
+        self._requests = progress.remaining(requests)
+        self._prefetch: Prefetch | None = None
+        self._interrupted = False
+        self._yielded_at = 0.0
+        self._until_probe, self._disk_reads = _PROBE_STEPS, _disk_reads()
+        if engine.workers and not engine.start_inline:
+            self._start_workers()
+        self._setup_seconds = perf_counter() - began
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        engine, progress, began = self._engine, self._progress, perf_counter()
+        if progress.finished:
+            raise StopIteration
+        if engine.closed or self._interrupted:
+            cause = "the loader has been closed" if engine.closed else "this pass was interrupted by an exception"
+            raise ResourceClosedError(f"{cause}; its state_dict() says where to resume.")
+        batch = OMIT
+        while batch is OMIT:
+            try:
+                step, batch = self._make_inline() if self._prefetch is None else self._prefetch.__next__()
+            except StopIteration:
+                batch = STOP
+                break
+            except BaseException:  # such as Ctrl-C, which may have struck between any two lines
+                self._interrupted = True
+                self._free_workers(reusable=False)
+                raise
+            if type(batch) is Raised:
+                try:
+                    raise batch.error
+                finally:
+                    del self, batch  # a traceback that is kept must not keep the workers from the next pass
+            if self._finish is not None:
+                batch = self._finish(step, batch)
+            progress.add(step)
+        if batch is STOP:
+            progress.finished = True
+            self._free_workers(reusable=True)
+            raise StopIteration
+        now = perf_counter()
+        engine.batches += 1
+        if self._yielded_at:
+            engine.consumer_seconds += began - self._yielded_at
+            engine.waiting_seconds += now - began
+        else:
+            engine.first_batch_seconds = self._setup_seconds + now - began
+        self._yielded_at = now
+        return batch
+
+    def __del__(self) -> None:
+        self._free_workers(reusable=True)
+
+    def _make_inline(self) -> tuple[int, Any]:
+        step, listed = next(self._requests)
+        engine = self._engine
+        if engine.start_inline:
+            self._until_probe -= 1
+            if not self._until_probe:
+                self._probe_disk()
+        try:
+            return step, engine.maker.make(self._plan, step, listed)
+        except Exception as error:
+            return step, Raised(error)
+
+    def _probe_disk(self) -> None:
+        before, self._disk_reads, self._until_probe = self._disk_reads, _disk_reads(), _PROBE_STEPS
+        if self._disk_reads - before >= _PROBE_STEPS:
+            self._engine.start_inline = False
+            self._start_workers()
+
+    def _start_workers(self) -> None:
+        engine = self._engine
+        self._pool = engine.borrow_pool()
+        try:
+            self._prefetch = Prefetch(self._pool, engine.pacing, self._plan, self._requests, engine.maker.skip)
+        except BaseException:
+            self._free_workers(reusable=False)
+            raise
+
+    def _free_workers(self, *, reusable: bool) -> None:
+        pool, self._pool, self._prefetch = self._pool, None, None
+        if pool is not None:
+            self._engine.return_pool(pool, reusable)
+
+
+def note_skips(skipped: list[SkippedSample], epoch: int, _step: int, result: Any) -> Any:
+    """The `finish` of a pass whose maker skips bad samples."""
+    batches, skips = result
+    skipped.extend(SkippedSample(index, epoch, reason) for index, reason in skips)
+    return batches[0] if batches else OMIT
+
+
+def _disk_reads() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt

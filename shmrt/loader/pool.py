@@ -1,0 +1,391 @@
+"""Worker processes that turn numbered requests into results in shared memory, and are replaced when they die.
+
+Invariant: the parent remembers each request, and which worker has it, until the result has been collected. Tasks and
+results travel through two private staging maps, where a death leaves an entry whole or absent. So after a death, the
+dead worker's requests that have no result are exactly the ones to send to its replacement.
+
+Several threads may use a pool if no two use one worker at the same time.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+
+from shmrt.errors import (
+    InvalidArgumentError,
+    InvalidTypeError,
+    PeerDiedError,
+    ResourceClosedError,
+    StagingAbortedError,
+    WaitTimeoutError,
+    WorkerDiedError,
+)
+from shmrt.loader import worker as child
+from shmrt.loader.worker import IDLE, NO_SAMPLE, POSITION, ROUND, ROUND_SHIFT, SERVED, STARTING, TICKET, Job
+from shmrt.staging.map import OrderedStagingMap
+
+DEATHS_PER_SAMPLE = 4  # fewer might be chance, such as the kernel's choice when memory runs out
+DEATHS_WHILE_STARTING = 20
+_POLL_SECONDS = 0.02  # how often a wait looks at the workers
+_START_SECONDS = 120.0  # what a start may take, on top of the timeout
+_EXIT_SECONDS = 0.25  # what a closing pool gives busy workers
+_MOST_WORKERS = 16  # unless the user asks for more
+
+# Only the parent may hold the writing end of a lifeline. The lock keeps a fork from finding one that is not listed.
+_lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_forking = threading.RLock()
+
+
+def _drop_lifelines() -> None:
+    global _forking
+    _forking = threading.RLock()
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(
+    before=lambda: _forking.acquire(), after_in_parent=lambda: _forking.release(), after_in_child=_drop_lifelines
+)
+
+
+def usable_cores() -> int:
+    """This process's share of the cores: its affinity and its container's quota, split among torchrun's local ranks."""
+    cores = len(os.sched_getaffinity(0))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such hierarchy, or a quota of "max"
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            cores = min(cores, -(-quota // period)) if quota > 0 else cores
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def default_workers() -> int:
+    """One for each core, less one for the consumer where there are cores to spare."""
+    cores = usable_cores()
+    return min(cores if cores <= 2 else cores - 1, _MOST_WORKERS)
+
+
+def context_for(start_method: str | BaseContext | None) -> Any:
+    if isinstance(start_method, BaseContext):
+        return start_method
+    methods = multiprocessing.get_all_start_methods()
+    if start_method not in (None, *methods):
+        raise InvalidArgumentError(f"start_method must be one of {methods} or a context, not {start_method!r}.")
+    # Asking for the default context would fix it, and make the user's own set_start_method fail.
+    return multiprocessing.get_context(start_method or multiprocessing.get_start_method(allow_none=True) or methods[0])
+
+
+@dataclass
+class Casualty:
+    """Stands for the result of a request that keeps killing workers, or that stalled one."""
+
+    position: int  # of the sample in its batch, or NO_SAMPLE
+    stalled: bool
+    account: str  # completes a sentence whose subject is the sample
+
+
+class _Parcel:
+    """Pickles as None, and sends the job through the task map instead.
+
+    In a process's arguments, a large job would block `start` until the child had read it, and for ever if the child
+    died first. It is still pickled during `start`, the only time when multiprocessing's locks and values allow it.
+    """
+
+    def __init__(self, job: Job, tasks: OrderedStagingMap, key: int) -> None:
+        self._job, self._tasks, self._key = job, tasks, key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickled = bytes(ForkingPickler.dumps(self._job, pickle.HIGHEST_PROTOCOL))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InvalidTypeError(
+                f"this start method pickles the dataset and its functions for the workers, which failed: {error}. "
+                "Define them at the top level of a module, or start the workers with 'fork'."
+            ) from error
+        self._tasks.put(self._key, pickled)
+        return type(None), ()
+
+
+class _Worker:
+    """The parent's side of one worker, and of its replacements."""
+
+    process: Any = None
+    lifeline: Connection
+    stacks: Connection  # what faulthandler prints in the worker
+    next_key: int  # of its next task
+
+    def __init__(self, number: int, board: memoryview) -> None:
+        self.number, self.board = number, board
+        self.assigned = 0
+        self.failed_starts = 0
+        self.sighting: tuple[Any, float] = (None, 0.0)  # its state, and since when
+
+    def has_ended(self, patience: float = 0.0) -> bool:
+        # The sentinel tells even if someone else reaped the process, and the exit code even if its children live on.
+        return bool(wait([self.process.sentinel], patience)) or self.process.exitcode is not None
+
+    def read_stacks(self, patience: float = 0.0) -> str:
+        text = b""
+        while self.stacks.poll(patience) and (more := os.read(self.stacks.fileno(), 65536)):
+            text, patience = text + more, min(patience, 0.05)
+        return text.decode(errors="replace").strip()
+
+    def end(self) -> int:
+        """Kill the process if it still runs, and return its exit code."""
+        process, self.process = self.process, None
+        process.kill()
+        process.join()
+        self.lifeline.close()
+        self.stacks.close()
+        return process.exitcode or 0
+
+
+class WorkerPool:
+    """`size` processes that run `job`. A worker that makes no progress for `timeout` seconds is replaced too."""
+
+    def __init__(self, job: Job, size: int, context: Any, timeout: float | None = None) -> None:
+        if multiprocessing.current_process().daemon:
+            raise InvalidArgumentError("a daemonic process may not start workers: pass num_workers=0.")
+        self.size, self.restarts, self._owner = size, 0, os.getpid()
+        self._job, self._context, self._timeout = job, context, timeout
+        self._first = 0  # the ticket of this round's request 0
+        self._pending: dict[int, tuple[_Worker, Any, Any]] = {}  # by number: worker, context and request
+        self._settled: dict[int, Any] = {}  # by number: results that a death brought to light
+        self._deaths: dict[int, list[int]] = {}  # by number: the positions at which workers died
+        self._task_keys = itertools.count(1, 2**ROUND_SHIFT)
+        self._replacing = threading.RLock()
+        self._tasks, self._results = OrderedStagingMap(backing="memfd"), OrderedStagingMap(backing="memfd")
+        self._results.put(-1, None)  # as a producer that is alive, this keeps a wait from ending when all workers die
+        self._results.take(-1)
+        self._boards = child.Boards(size)
+        self._workers = [_Worker(number, self._boards[number]) for number in range(size)]
+        self._finalizer = weakref.finalize(self, _shut_down, self._owner, self._workers, self._tasks, self._results)
+        try:
+            for worker in self._workers:
+                self._start(worker)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the workers. Results that have been collected stay valid."""
+        with self._replacing:
+            self._finalizer()
+
+    @property
+    def is_usable(self) -> bool:
+        return self._finalizer.alive and self._owner == os.getpid()
+
+    def pids(self) -> list[int]:
+        return [process.pid for worker in self._workers if (process := worker.process)]
+
+    def readings(self, cell: int) -> list[int]:
+        """One cell of every worker's board."""
+        return [worker.board[cell] for worker in self._workers]
+
+    def least_busy(self) -> int:
+        backlogs = [worker.assigned - worker.board[SERVED] for worker in self._workers]
+        return backlogs.index(min(backlogs))
+
+    def submit(self, worker_number: int, context: Any, requests: list[tuple[int, Any]]) -> None:
+        """Queue `(number, request)` pairs for one worker. `context` is what they have in common."""
+        worker = self._workers[worker_number]
+        self._send(worker, context, requests, ())
+        for number, request in requests:
+            self._pending[number] = worker, context, request
+
+    def request(self, number: int) -> Any:
+        """The request whose result has not been released yet."""
+        return self._pending[number][2]
+
+    def collect(self, number: int | None, deadline: float | None = None) -> tuple[int, Any]:
+        """Wait for the result of one request, or of any: what the job published, a `Failure` or a `Casualty`.
+
+        Afterwards `release` the request, or `submit` it again.
+        """
+        while True:
+            if self._settled:
+                found = min(self._settled) if number is None else number
+                if found in self._settled:
+                    return found, self._settled.pop(found)
+            try:
+                if number is not None:
+                    return number, self._results.take(self._first + number, None, _POLL_SECONDS)
+                ticket, result = self._results.take_smallest(None, _POLL_SECONDS)
+                if ticket >= self._first:
+                    return ticket - self._first, result
+            except (WaitTimeoutError, PeerDiedError):
+                if deadline is not None and time.monotonic() > deadline:
+                    raise WaitTimeoutError("the worker did not answer within the timeout.") from None
+                self.supervise(number)
+            except (StagingAbortedError, ResourceClosedError):
+                raise ResourceClosedError("the workers have been closed.") from None
+
+    def release(self, number: int) -> None:
+        del self._pending[number]
+        if self._deaths:
+            self._deaths.pop(number, None)
+
+    def withdraw(self, number: int) -> None:
+        """Before releasing a request that has no result: kill its worker, which is replaced when next needed."""
+        with self._replacing:
+            worker = self._pending[number][0]
+            if self._finalizer.alive:
+                if worker.process is not None:
+                    worker.end()
+                self._rescue(worker)
+            self._settled.pop(number, None)
+
+    def next_round(self) -> None:
+        """Forget every request, so that numbers can be used again. Workers pass over what they have not begun."""
+        self._first += 1 << ROUND_SHIFT
+        for worker in self._workers:
+            worker.board[ROUND] = self._first
+        for book in (self._pending, self._settled, self._deaths):
+            book.clear()
+        for ticket in self._results.keys():  # noqa: SIM118
+            self._results.take(ticket)  # `clear` would give back memory that the next round needs
+
+    def supervise(self, number: int | None = None) -> None:
+        """Replace the worker that has request `number`, or any worker, if it has died or stalled."""
+        for worker in self._workers if number is None else [self._pending[number][0]]:
+            with self._replacing:
+                if not self._finalizer.alive:
+                    raise ResourceClosedError("the workers have been closed.")
+                if worker.process is None:  # it was withdrawn, or its last start was refused
+                    self._rescue(worker)
+                    self._restart(worker)
+                elif worker.has_ended():
+                    self._replace(worker, worker.read_stacks(), stalled=False)
+                elif self._has_stalled(worker):
+                    os.kill(worker.process.pid, child.STACK_SIGNAL)
+                    self._replace(worker, worker.read_stacks(patience=1.0), stalled=True)
+
+    def _has_stalled(self, worker: _Worker) -> bool:
+        if self._timeout is None:
+            return False
+        state, now = tuple(worker.board[cell] for cell in (TICKET, POSITION, SERVED)), time.monotonic()
+        if state != worker.sighting[0] or worker.assigned == worker.board[SERVED]:
+            worker.sighting = state, now
+        return now - worker.sighting[1] > self._timeout + (_START_SECONDS if state[0] == STARTING else 0)
+
+    def _replace(self, worker: _Worker, stack: str, *, stalled: bool) -> None:
+        ending = _describe(code := worker.end())
+        # The signal that asks for the stack may have cut a stall short, so the board is not to be trusted after one.
+        ticket, position = worker.sighting[0][:2] if stalled else (worker.board[TICKET], worker.board[POSITION])
+        stack = f"\n{stack}" if stack else ""
+        worker.failed_starts = worker.failed_starts + 1 if ticket == STARTING else 0
+        if ticket == STARTING and (stalled or code >= 0 or worker.failed_starts >= DEATHS_WHILE_STARTING):
+            raise WorkerDiedError(
+                f"worker {worker.number} {'stalled' if stalled else ending} while starting; see what it printed. Under "
+                f"'spawn' and 'forkserver', a script must keep its work under `if __name__ == '__main__':`.{stack}"
+            )
+        self._rescue(worker)
+        number = ticket - self._first
+        if stalled:
+            self._settled.pop(number, None)
+        if ticket != IDLE and number in self._owed_by(worker):
+            deaths = self._deaths.setdefault(number, [])
+            deaths.append(position)
+            # A stall outside any one sample gets one more try, in which the job can narrow it down.
+            if stalled and (position != NO_SAMPLE or len(deaths) > 1):
+                account = f"took longer than the timeout of {self._timeout:g} s, so its worker was replaced.{stack}"
+                self._settled[number] = Casualty(position, True, account)
+            elif deaths.count(position) >= DEATHS_PER_SAMPLE:
+                account = f"has killed {DEATHS_PER_SAMPLE} workers; the last {ending}.{stack}"
+                self._settled[number] = Casualty(position, False, account)
+            if number in self._settled:
+                del self._deaths[number]
+        self._restart(worker)
+
+    def _owed_by(self, worker: _Worker) -> list[int]:
+        pending = self._pending.copy()  # other threads change it
+        return sorted(number for number in pending if pending[number][0] is worker and number not in self._settled)
+
+    def _rescue(self, worker: _Worker) -> None:
+        """Take what a dead worker finished, and clear away what it had only reserved."""
+        for number in self._owed_by(worker):
+            with contextlib.suppress(WaitTimeoutError, PeerDiedError):
+                self._settled[number] = self._results.take(self._first + number, None, 0)
+
+    def _restart(self, worker: _Worker) -> None:
+        for key in self._tasks.keys():  # noqa: SIM118
+            if key >> ROUND_SHIFT == worker.next_key >> ROUND_SHIFT:
+                self._tasks.take(key)
+        self._start(worker)
+        self.restarts += 1
+        for number in self._owed_by(worker):
+            _, context, request = self._pending[number]
+            self._send(worker, context, [(number, request)], [number] if number in self._deaths else ())
+
+    def _start(self, worker: _Worker) -> None:
+        worker.next_key = key = next(self._task_keys)
+        worker.assigned = worker.board[SERVED] = 0
+        worker.board[TICKET] = STARTING
+        worker.sighting = None, 0.0
+        method = self._context.get_start_method()
+        job = self._job if method == "fork" else _Parcel(self._job, self._tasks, key - 1)
+        with _forking:
+            lifeline, worker.lifeline = multiprocessing.Pipe(duplex=False)
+            _lifelines.add(worker.lifeline)
+        worker.stacks, stacks = multiprocessing.Pipe(duplex=False)
+        process = self._context.Process(
+            target=child.work,
+            args=(worker.number, job, self._tasks, key, self._results, self._boards, lifeline, stacks),
+            name=f"shmrt-worker-{worker.number}",
+            daemon=True,
+        )
+        # The child inherits the mask, so that Ctrl-C cannot make it print a traceback. A fork server would keep it.
+        with lifeline, stacks, _blocked([] if method == "forkserver" else [signal.SIGINT]):
+            process.start()
+            worker.process = process
+
+    def _send(self, worker: _Worker, context: Any, requests: list[tuple[int, Any]], retried: Iterable[int]) -> None:
+        task = pickle.dumps((self._first, context, retried, requests), pickle.HIGHEST_PROTOCOL)
+        self._tasks.put(worker.next_key, task)
+        worker.next_key += 1
+        worker.assigned += len(requests)
+
+
+@contextlib.contextmanager
+def _blocked(signals: list[signal.Signals]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _describe(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name}" + (", as happens when memory runs out" if -code == signal.SIGKILL else "")
+
+
+def _shut_down(owner: int, workers: list[_Worker], tasks: OrderedStagingMap, results: OrderedStagingMap) -> None:
+    if os.getpid() != owner:
+        return
+    for worker in workers:
+        worker.board[ROUND] = -1
+    tasks.abort("the pool has closed")
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for worker in workers:
+        if worker.process is not None:
+            if worker.board[TICKET] != STARTING:
+                worker.has_ended(max(0.0, deadline - time.monotonic()))
+            worker.end()
+    tasks.close()
+    results.close()

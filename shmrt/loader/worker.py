@@ -1,0 +1,251 @@
+"""What runs inside a worker process.
+
+Each worker has a board: a few shared integers that outlive it, so that its parent can tell what it was doing when it
+died or stalled. The parent writes `ROUND`; the worker writes the rest. Only a dead worker's board must be exact, and
+by then the kernel has ordered the stores. The rest are estimates, so no access needs an ordering.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import gc
+import mmap
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import DupFd
+from typing import Any, Protocol
+
+import threadpoolctl
+
+from shmrt.errors import PeerDiedError, StagingAbortedError, WorkerError
+from shmrt.staging.map import OrderedStagingMap
+from shmrt.tensor.nest import flatten
+
+# The cells of a board.
+POSITION = 0  # the sample in hand, as a position in its batch, or NO_SAMPLE
+TICKET = 1  # the request in hand, or STARTING or IDLE
+SERVED = 2  # requests that this process has finished or passed over
+BUSY_NANOSECONDS = 3
+REQUEST_NANOSECONDS = 4  # what a request has lately taken
+RESULT_BYTES = 5  # what a result has lately weighed
+MEMO = 6  # the job's own, for its successor
+ROUND = 16  # requests of earlier rounds are no longer wanted; in a cache line of its own
+_CELLS = 32
+
+NO_SAMPLE = -1
+STARTING, IDLE = -2, -1
+ROUND_SHIFT = 40  # a ticket is the round, shifted by this, plus the request's number
+
+STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a worker that is still starting
+
+_WEIGH_EVERY = 16
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Boards:
+    """The boards of a pool's workers, in memory that has no name. It can be an argument of a new process."""
+
+    def __init__(self, workers: int, inherited: Any = None) -> None:
+        self._workers, size = workers, workers * _CELLS * 8
+        self._descriptor = os.memfd_create("shmrt-boards") if inherited is None else inherited.detach()
+        weakref.finalize(self, os.close, self._descriptor)
+        os.ftruncate(self._descriptor, size)
+        self._cells = memoryview(mmap.mmap(self._descriptor, size)).cast("q")
+
+    def __getitem__(self, worker: int) -> memoryview:
+        return self._cells[worker * _CELLS : (worker + 1) * _CELLS]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Boards, (self._workers, DupFd(self._descriptor))
+
+
+class Job(Protocol):
+    """What a pool's workers do. Each gets a copy."""
+
+    def start(self, worker: int) -> None:
+        """Prepare worker number `worker`, or its replacement."""
+
+    def serve(self, desk: "Desk", context: Any, number: int, request: Any) -> None:
+        """Publish one result on `desk`, or raise."""
+
+
+class Desk:
+    """A job's means, inside a worker, to show its progress and to publish the result of the request in hand."""
+
+    def __init__(self, results: OrderedStagingMap, board: memoryview) -> None:
+        self.board = board
+        self.ticket = IDLE
+        self.is_retry = False  # an earlier worker died or stalled on this request
+        self._results = results
+        self._until_weighing = 0
+
+    def put(self, result: Any) -> None:
+        self._weigh(result)
+        self._results.put(self.ticket, result)
+
+    def reserve(self, result: Any) -> Any:
+        """A context manager that yields `result` with shared memory in place of each `Blank`, then publishes it."""
+        self._weigh(result)
+        return self._results.reserve_like(self.ticket, result)
+
+    def _weigh(self, result: Any) -> None:
+        self._until_weighing -= 1
+        if self._until_weighing < 0:
+            self._until_weighing = _WEIGH_EVERY
+            self.board[RESULT_BYTES] = max(flatten(result)[2], self.board[RESULT_BYTES] * 7 // 8, 1)
+
+
+class WorkerTraceback(Exception):
+    """The cause of an exception that was raised in a worker: its traceback there, as text."""
+
+
+@dataclass
+class Failure:
+    """An exception on its way to the parent, in parts, since many exceptions do not survive pickling."""
+
+    whole: bytes | None
+    parts: tuple[bytes | None, bytes | None, dict[str, bytes | None]]  # class, arguments and attributes
+    name: str
+    message: str
+    traceback: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        parts = _pickled(type(error)), _pickled(error.args), {name: _pickled(x) for name, x in vars(error).items()}
+        text = "".join(traceback.format_exception(error))
+        return cls(_pickled(error), parts, type(error).__qualname__, str(error), f"\n{text.rstrip()}")
+
+    def exception(self) -> BaseException:
+        kind, arguments, attributes = self.parts
+        error = _unpickled(self.whole)
+        if not isinstance(error, BaseException) or str(error) != self.message:
+            cls = _unpickled(kind)
+            if cls is None:
+                error = WorkerError(f"{self.name}: {self.message}")
+            else:
+                error = cls.__new__(cls)
+                error.args = _unpickled(arguments) or (self.message,)
+        vars(error).update({name: _unpickled(value) for name, value in attributes.items()})
+        error.__cause__ = WorkerTraceback(self.traceback)
+        return error
+
+
+def _pickled(value: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value)
+    return None
+
+
+def _unpickled(data: bytes | None) -> Any:
+    with contextlib.suppress(Exception):
+        return data and pickle.loads(data)
+    return None
+
+
+def work(
+    number: int,
+    job: Job | None,
+    tasks: OrderedStagingMap,
+    key: int,
+    results: OrderedStagingMap,
+    boards: Boards,
+    lifeline: Connection,
+    stacks: Connection,
+) -> None:
+    """Serve the tasks under `key`, `key + 1`, ... until the pool closes. A job that is None waits under `key - 1`."""
+    _die_with_parent(lifeline)
+    _take_over_signals(stacks)
+    board = boards[number]
+    desk = Desk(results, board)
+    serve = _start(number, job, lambda: tasks.take(key - 1))
+    with contextlib.suppress(StagingAbortedError, PeerDiedError):
+        while True:
+            board[TICKET] = IDLE
+            _serve_task(serve, desk, *pickle.loads(tasks.take(key)))
+            key += 1
+
+
+def _start(number: int, job: Job | None, fetch: Callable[[], bytes]) -> Callable[..., None]:
+    """Prepare the process and its job. If that fails, every request gets the exception."""
+    try:
+        os.environ.update(dict.fromkeys(_THREAD_VARIABLES, "1"))  # for libraries that are not loaded yet
+        job = job or pickle.loads(fetch())
+        _limit_threads()
+        _keep_heap()
+        gc.freeze()  # collections would otherwise copy every inherited page that holds an object
+        job.start(number)
+    except Exception as error:
+        error.add_note(f"Raised while worker {number} was starting.")
+        failure = Failure.of(error)
+        return lambda desk, *_: desk.put(failure)
+    return job.serve
+
+
+def _serve_task(serve: Callable[..., None], desk: Desk, first: int, context: Any, retried: Any, requests: Any) -> None:
+    board, served, began = desk.board, 0, time.perf_counter_ns()
+    for number, request in requests:
+        if first == board[ROUND]:
+            board[POSITION] = NO_SAMPLE
+            board[TICKET] = desk.ticket = first + number
+            desk.is_retry = number in retried
+            try:
+                serve(desk, context, number, request)
+            except Exception as error:
+                desk.put(Failure.of(error))
+            served += 1
+        board[SERVED] += 1
+    if served:
+        elapsed = time.perf_counter_ns() - began
+        board[BUSY_NANOSECONDS] += elapsed
+        board[REQUEST_NANOSECONDS] = max(elapsed // served, board[REQUEST_NANOSECONDS] // 4)
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # a worker may be killed with no time to flush
+        sys.stdout.flush()
+
+
+def _die_with_parent(lifeline: Connection) -> None:
+    """Have the kernel kill this process when the pipe's other end closes, whatever the process is stuck in.
+
+    PR_SET_PDEATHSIG would fire when the starting thread ends, and would watch the wrong process under forkserver.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():
+        os._exit(0)
+
+
+def _take_over_signals(stacks: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's business
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not the parent's handler, which may save a checkpoint
+    signal.set_wakeup_fd(-1)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    faulthandler.enable(stacks.fileno(), all_threads=False)
+    faulthandler.register(STACK_SIGNAL, stacks.fileno())
+
+
+def _limit_threads() -> None:
+    """The workers are the parallelism: a thread pool in each would oversubscribe the cores."""
+    for library in threadpoolctl.ThreadpoolController().lib_controllers:
+        if library.num_threads != 1:
+            library.set_num_threads(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
+
+
+def _keep_heap() -> None:
+    """Stop glibc from returning each batch's samples to the kernel, only to fault the pages in again for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
