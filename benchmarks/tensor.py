@@ -27,7 +27,8 @@ class PickledList:
 
 
 def paths():
-    return [f"/data/train/n{number % 1000:08}/{number}.jpeg" for number in range(COUNT)]
+    extras = np.random.default_rng(1).integers(0, 20, COUNT).tolist()
+    return [f"/data/train/n{number % 1000:08}/{'x' * extra}{number}.jpeg" for number, extra in enumerate(extras)]
 
 
 @case

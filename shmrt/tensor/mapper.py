@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import lru_cache
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -123,13 +124,19 @@ class FixedWidthMapper(TensorMapper):
                 return given
             if given.dtype.kind == "c" and self.dtype.kind != "c":
                 raise ValueError("they are complex")
-            with np.errstate(invalid="ignore"):
+            if given.dtype.kind in "OSUT" and self.dtype.kind in "biufc" and not all(map(_is_number, given.flat)):
+                raise ValueError("they are not all numbers")
+            with np.errstate(invalid="ignore", over="raise"):
                 array = np.asarray(tensor if isinstance(tensor, list | tuple) else given, self.dtype)
             if given.size and self.dtype.kind in "biuSU" and not np.array_equal(given, array):
                 raise ValueError("some would change")
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, ArithmeticError) as error:
             raise InvalidTypeError(f"the values cannot be stored as {self.spelling}: {error}") from error
         return array
+
+
+def _is_number(item: object) -> bool:
+    return isinstance(item, Number)
 
 
 class StringMapper(TensorMapper):

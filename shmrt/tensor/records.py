@@ -30,6 +30,7 @@ PICKLE = cython.declare(cython.int, 2)
 INTEGER = cython.declare(cython.int, 3)
 
 AHEAD = cython.declare(cython.Py_ssize_t, 8)
+LANDMARK_SPACING = cython.declare(cython.Py_ssize_t, 251)  # a prime, so that landmarks spread over the cache's sets
 RUN = 64  # records that iteration decodes at a time
 
 
@@ -179,7 +180,17 @@ class Records:
     @cython.ccall
     def get(self, index: object) -> Any:
         """The item at `index`; negative indices count from the end."""
-        return self._read(self._position(index))
+        position: cython.Py_ssize_t = self._position(index)
+        # Landmarks are few enough to stay in cache. Guessing from two lets the misses on offset and item overlap.
+        before: cython.Py_ssize_t = position - position % LANDMARK_SPACING
+        if before + LANDMARK_SPACING <= self._count:
+            start: uint64_t = self._end(before - 1) >> 2
+            length: uint64_t = (self._end(before + LANDMARK_SPACING - 1) >> 2) - start
+            guess: cython.p_const_char = self._data + start + length * (position - before) // LANDMARK_SPACING
+            prefetch(guess - 32)
+            prefetch(guess + 32)
+            prefetch(guess + 96)
+        return self._read(position)
 
     def span(self, start: cython.Py_ssize_t, stop: cython.Py_ssize_t) -> list[Any]:
         """The items from `start` up to `stop` or the end."""

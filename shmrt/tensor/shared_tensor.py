@@ -62,6 +62,7 @@ class SharedTensor(Resource):
             build=None if data is None else fill,
             readonly=readonly,
         )
+        self._bind()  # a creator's handle turns read-only only once its data is in
 
     @classmethod
     def from_array(cls, array: Any, shared_name: str | None = None, **naming: Any) -> Self:
@@ -72,6 +73,10 @@ class SharedTensor(Resource):
     def _bind(self) -> None:
         self.shape: Shape = tuple(self._spec["shape"])
         self.dtype: DType = as_dtype(self._spec["dtype"])
+        self._array = self._map()
+
+    def _unbind(self) -> None:
+        self._array = np.empty(0)
 
     def _stats(self) -> dict[str, Any]:
         return {**self._spec, "entries": self.size, "nbytes": self.nbytes}
@@ -94,8 +99,12 @@ class SharedTensor(Resource):
 
     def numpy(self) -> Array:
         """The tensor as an array, without a copy; read-only if this handle is."""
+        array = self._array
+        self._check()
+        return array.view()
+
+    def _map(self) -> Array:
         attachment = self._segment.attachment
-        attachment.check()
         memory = memoryview(attachment.mapping)[attachment.body_offset :]
         # Over a read-only buffer, nobody can turn the array's writeable flag back on.
         return np.frombuffer(memory.toreadonly() if self._readonly else memory, self.dtype, self.size).reshape(

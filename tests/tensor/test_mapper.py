@@ -103,7 +103,16 @@ def test_bfloat16_rounds_and_keeps_nan():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "values"), [("uint8", [256]), ("int8", np.array([200])), ("int64", [1.5]), ("f4", [1j])]
+    ("dtype", "values"),
+    [
+        ("uint8", [256]),
+        ("int8", np.array([200])),
+        ("int64", [1.5]),
+        ("f4", [1j]),
+        ("f4", ["1.5"]),
+        ("f4", [None]),
+        ("f2", [1e9]),
+    ],
 )
 def test_a_change_of_value_is_refused(dtype, values):
     with pytest.raises(InvalidTypeError):
