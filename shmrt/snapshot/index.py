@@ -7,12 +7,11 @@ import os
 import threading
 from array import array
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 
-from shmrt.errors import CorruptDataError, PathNotFoundError
+from shmrt.errors import CorruptDataError, PathNotFoundError, ResourceClosedError
 from shmrt.snapshot import streams
 from shmrt.snapshot.formats import Format
 from shmrt.tensor.dtypes import Array
@@ -29,6 +28,8 @@ def blaming(path: object) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise PathNotFoundError(f"{path} has gone: the snapshot was removed or saved again. Read it anew.") from error
+    except ResourceClosedError:
+        raise
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise CorruptDataError(f"cannot read {path}: {str(error).rstrip('.')}.") from error
 
@@ -44,12 +45,12 @@ def scan(paths: list[str], format_of: Callable[[str], Format], store: Store | No
         with blaming(path):
             return _scan_file(path, format_of(path), store, abandoned)
 
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
-        return list(pool.map(scan_file, paths))
-    finally:
-        abandoned.set()
-        pool.shutdown(cancel_futures=True)
+    with streams.threads() as pool:
+        try:
+            return list(pool.map(scan_file, paths))
+        finally:
+            abandoned.set()
+            pool.shutdown(cancel_futures=True)  # none may store anything after this
 
 
 def _scan_file(path: str, form: Format, store: Store | None, abandoned: threading.Event) -> Array:

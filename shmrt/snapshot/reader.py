@@ -6,6 +6,7 @@ import operator
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -55,6 +56,7 @@ class Snapshot:
         self._codes = tuple(metadata.dtype)
         self._count: int | None = metadata.num_elements if metadata.num_elements > 0 else None
         self._formats: dict[str, formats.Format] = {}
+        self._table: Array | None = None
         self._files = [path for shard in self._shards for path in shard.files]
         self.compression = next((self._format(path).compression for path in self._files if os.path.getsize(path)), None)
         if stored_index is None:
@@ -97,8 +99,9 @@ class Snapshot:
     def __iter__(self) -> Iterator[Any]:
         counts = dict.fromkeys(self._files, 0)
         buffered = streams.buffer_size(self.num_shards if self.order == "round_robin" else 1)
-        shards = [self._elements(shard, buffered, counts) for shard in self._shards]
-        yield from _round_robin(shards) if self.order == "round_robin" and len(shards) > 1 else chain(*shards)
+        with streams.threads() as pool:
+            shards = [self._elements(shard, buffered, pool, counts) for shard in self._shards]
+            yield from _round_robin(shards) if self.order == "round_robin" and len(shards) > 1 else chain(*shards)
         self._check_counts(counts)
 
     def __len__(self) -> int:
@@ -109,7 +112,7 @@ class Snapshot:
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
-            return self.__getitems__(range(len(self._table))[position])
+            return self.__getitems__(range(len(self._index()))[position])
         return self.__getitems__([position])[0]
 
     def __getitems__(self, positions: Iterable[Any]) -> list[Any]:
@@ -118,7 +121,7 @@ class Snapshot:
         The first call, in whichever process, indexes the files for all copies of this object. It also expands
         compressed files into an unnamed file in the temporary folder.
         """
-        table = self._table
+        table = self._index()
         try:
             rows = table[[operator.index(position) for position in positions]].tolist()
         except TypeError as error:
@@ -146,7 +149,7 @@ class Snapshot:
         return elements
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_table", "_finish")}
+        return {name: value for name, value in vars(self).items() if name != "_finish"} | {"_table": None}
 
     def __repr__(self) -> str:
         return f"<Snapshot {str(self.path)!r}, version {self.version}, {self.num_shards} shards>"
@@ -179,12 +182,12 @@ class Snapshot:
 
         return finish
 
-    def _elements(self, shard: layout.Shard, buffered: int, counts: dict[str, int]) -> Iterator[Any]:
+    def _elements(self, shard: layout.Shard, buffered: int, pool: Executor, counts: dict[str, int]) -> Iterator[Any]:
         position, stride, finish = shard.number, self._stride, self._finish
         for path in shard.files:
             form, count = self._format(path), 0
             with blaming(path):
-                stream = streams.open_stream(path, form.stream_compression, buffered)
+                stream = streams.open_stream(path, form.stream_compression, buffered, pool)
                 while (components := form.read(stream)) is not None:
                     yield finish(components, position)
                     position += stride
@@ -243,12 +246,13 @@ class Snapshot:
     def _scratch(self) -> Scratch:
         return Scratch()
 
-    @cached_property
-    def _table(self) -> Array:
+    def _index(self) -> Array:
         """For each element in order: the number of its file, its stored position, its offset and its size."""
-        start, stop = self._scratch.fill_once(self._build_table)
-        memory = mmap.mmap(self._scratch.fd, stop if stop > start else 0, prot=mmap.PROT_READ)
-        return np.frombuffer(memoryview(memory)[start:stop], np.int64).reshape(-1, 4)
+        if self._table is None:
+            start, stop = self._scratch.fill_once(self._build_table)
+            memory = mmap.mmap(self._scratch.fd, 0, prot=mmap.PROT_READ)
+            self._table = np.frombuffer(memoryview(memory)[start:stop], np.int64).reshape(-1, 4)
+        return self._table
 
     def _build_table(self, store: index.Store) -> Array:
         spans = self._scan(store)

@@ -17,6 +17,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from shmrt.errors import SystemLimitError
+
 _HEADER = struct.Struct("<16sqq")  # a random token; the start and the end of the result
 
 
@@ -34,7 +36,7 @@ class Scratch:
         return Scratch, ((f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino, _header(self.fd)[0]),)
 
     def fill_once(self, fill: Callable[[Callable[[Any], int]], Any]) -> tuple[int, int]:
-        """Run `fill` unless some process has; returns where in the file its result, a buffer, starts and ends.
+        """Run `fill` unless some process has; returns where in the file its result, a buffer of bytes, starts and ends.
 
         `fill` is given a function that stores a buffer and returns its offset, and that any thread may call.
         """
@@ -44,10 +46,16 @@ class Scratch:
             nonlocal end
             rest = memoryview(data)
             with guard:
-                start, end = end, end + len(rest)
+                start, end = end, end + (len(rest) + 7) // 8 * 8  # keeps each one aligned
             offset = start
             while rest:
-                written = os.pwrite(self.fd, rest, offset)
+                try:
+                    written = os.pwrite(self.fd, rest, offset)
+                except OSError as error:
+                    raise SystemLimitError(
+                        f"cannot keep a snapshot's index and expanded data in {tempfile.gettempdir()}: "
+                        f"{error.strerror}. Set TMPDIR to a folder with more room, or iterate instead of indexing."
+                    ) from error
                 rest, offset = rest[written:], offset + written
             return start
 
@@ -56,7 +64,9 @@ class Scratch:
             try:
                 token, start, stop = _header(self.fd)
                 if not stop:
-                    start, stop = store(fill(store)), end
+                    result = fill(store)
+                    start = store(result)
+                    stop = start + len(result)
                     os.pwrite(self.fd, _HEADER.pack(token, start, stop), 0)
             except BaseException:
                 if not _header(self.fd)[2]:

@@ -5,32 +5,54 @@ No stream keeps its file open between reads or writes, so any number of shards c
 
 import io
 import os
-import zlib
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
-from shmrt.errors import CorruptDataError
+from shmrt.errors import CorruptDataError, ResourceClosedError
 from shmrt.extras import require
 
 cramjam = require("cramjam", extra="snapshot")
+zlib = require("isal.isal_zlib", extra="snapshot")  # the same streams as the standard module's, made and read faster
 
 SNAPPY_BLOCK_BYTES = 1 << 16  # TensorFlow cannot read blocks above 256 KiB
 MAX_SNAPPY_RATIO = 22  # its densest instruction makes 64 bytes from 3
+
+BUFFERS_AHEAD = 16
+
+Block = bytes | memoryview
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
 
 def buffer_size(streams: int) -> int:
     """How much each of that many streams should buffer."""
-    return max(1 << 12, min(1 << 16, (1 << 23) // max(streams, 1)))
+    return max(1 << 11, min(1 << 16, (1 << 21) // max(streams, 1)))
 
 
-def open_stream(path: str, compression: str | None, buffered: int = 1 << 16) -> io.BufferedReader:
-    """The file's bytes after decompression. Only an uncompressed stream can seek."""
+@contextmanager
+def threads() -> Iterator[Executor]:
+    """Up to one thread for each core, started only when there is work."""
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "shmrt-snapshot")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # the garbage collector may run this on one of those threads
+
+
+def open_stream(
+    path: str, compression: str | None, buffered: int = 1 << 16, pool: Executor | None = None
+) -> io.BufferedReader:
+    """The file's bytes after decompression, which `pool` does ahead of time. Only an uncompressed stream can seek."""
     if compression is None:
         return io.BufferedReader(_File(path), buffered)
     file = open_stream(path, None, buffered)
-    blocks = _snappy_blocks(file, path) if compression == "snappy" else _inflated(file, compression, buffered)
+    blocks: Iterator[Block] = (
+        _snappy_blocks(file, path) if compression == "snappy" else _inflated(file, compression, buffered)
+    )
+    if pool and os.path.getsize(path) > 2 * buffered:
+        blocks = _made_ahead(blocks, pool, BUFFERS_AHEAD * buffered)
     return io.BufferedReader(_Blocks(blocks), buffered)
 
 
@@ -73,7 +95,7 @@ class _File(io.RawIOBase):
 
 
 class _Blocks(io.RawIOBase):
-    def __init__(self, blocks: Iterator[bytes | memoryview]) -> None:
+    def __init__(self, blocks: Iterator[Block]) -> None:
         self._blocks, self._rest = filter(len, blocks), memoryview(b"")
 
     def readable(self) -> bool:
@@ -86,12 +108,34 @@ class _Blocks(io.RawIOBase):
         return count
 
 
+def _made_ahead(blocks: Iterator[Block], pool: Executor, ahead: int) -> Iterator[Block]:
+    """Only the process that began may go on, since a forked child has none of the threads."""
+
+    def gather() -> list[Block]:
+        gathered, size = [], 0
+        while size < ahead and (block := next(blocks, None)) is not None:
+            gathered.append(block)
+            size += len(block)
+        return gathered
+
+    def collect(coming: Future[list[Block]]) -> Iterator[Block]:
+        while os.getpid() == owner:
+            if not (gathered := coming.result()):
+                return
+            coming = pool.submit(gather)
+            yield from gathered
+        raise ResourceClosedError("an iterator over a snapshot cannot go on in a forked child: start another there")
+
+    owner = os.getpid()
+    return collect(pool.submit(gather))
+
+
 def _inflated(file: io.BufferedReader, compression: str, buffered: int) -> Iterator[bytes]:
     inflater = zlib.decompressobj(_WINDOW_BITS[compression])
     while not inflater.eof:
-        compressed = inflater.unconsumed_tail or file.read(buffered)
+        compressed = inflater.unconsumed_tail or file.read(4 * buffered)
         try:
-            block = inflater.decompress(compressed, 4 * buffered)
+            block = inflater.decompress(compressed, 8 * buffered)
         except zlib.error as error:
             raise CorruptDataError(f"its {compression} stream is damaged ({error})") from error
         if not (compressed or block or inflater.eof):

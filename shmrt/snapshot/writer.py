@@ -73,7 +73,7 @@ def write_run(
         if count < shards:
             file = layout.data_file(run, count)
             file.parent.mkdir()
-            sinks.append(streams.Sink(str(file), form.stream_compression, streams.buffer_size(shards)))
+            sinks.append(streams.Sink(str(file), form.stream_compression, 4 * streams.buffer_size(shards)))
         sinks[count % shards].write(pieces)
         count += 1
     for sink in sinks:
@@ -147,10 +147,10 @@ class _Column:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic | int | float) and not isinstance(leaf, np.ma.MaskedArray):
-        return np.asarray(leaf)
     if isinstance(leaf, str | bytes):
         return np.array(leaf, object)
+    if isinstance(leaf, np.ndarray | np.generic | int | float) and not isinstance(leaf, np.ma.MaskedArray):
+        return np.asarray(leaf)
     if isinstance(leaf, SparseTensor | RaggedTensor):
         return leaf
     if isinstance(leaf, np.ma.MaskedArray):

@@ -213,13 +213,31 @@ def test_more_shards_than_file_descriptors(tmp_path):
 
 @pytest.mark.parametrize("compression", ["none", "gzip", "snappy"])
 def test_memory_does_not_grow_with_the_dataset(compression, tmp_path):
-    snapshot.write(tmp_path, (np.full(50_000, i, np.uint8) for i in range(250)), compression=compression)
+    snapshot.write(tmp_path, (np.full(200_000, i, np.uint8) for i in range(250)), compression=compression)
     tracemalloc.start()
     try:
         assert sum(int(element[-1]) for element in snapshot.read(tmp_path)) == sum(range(250))
-        assert tracemalloc.get_traced_memory()[1] < 1_500_000
+        assert tracemalloc.get_traced_memory()[1] < 6_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("compression", ["gzip", "snappy"])
+def test_large_shards_are_expanded_ahead(compression, tmp_path):
+    rows = np.random.default_rng(0).integers(0, 256, (80, 100_000), np.uint8)
+    snapshot.write(tmp_path, rows, compression=compression, shards=2)
+    assert np.array_equal(list(snapshot.read(tmp_path)), rows)
+
+    def go_on():
+        with pytest.raises(shmrt.ResourceClosedError, match="forked child"):
+            list(elements)
+
+    elements = iter(snapshot.read(tmp_path))
+    next(elements)
+    in_child(go_on)
+    file = next(tmp_path.rglob("*.snapshot"))
+    os.truncate(file, 3_000_000)
+    assert_refused(tmp_path, file)
 
 
 def read_without_scanning(data):
