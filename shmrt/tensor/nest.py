@@ -55,7 +55,7 @@ def flatten(value: Any) -> tuple[bytes, list[Any], int]:
     length of bytes, pickles and text (in UTF-8), and 8 for each Python number. Dict keys and the structure are free.
     """
     encoder: _Encoder = _Encoder.__new__(_Encoder)
-    encoder.arrays = []
+    encoder.arrays, encoder.unmeasured = [], value
     tree = encoder.encode(value, 0)
     return Packer(buf_size=512).pack(tree), encoder.arrays, encoder.array_bytes + encoder.inline_bytes
 
@@ -77,6 +77,7 @@ class _Encoder:
     array_bytes: object  # blanks may add up to more than 64 bits
     inline_bytes: cython.Py_ssize_t
     items: cython.Py_ssize_t
+    unmeasured: object  # the whole value, until it has proved large enough to be measured
 
     def __cinit__(self) -> None:
         self.array_bytes = 0
@@ -180,9 +181,33 @@ class _Encoder:
         self.items += length + CONTAINER_ITEMS
         if depth >= MAX_DEPTH:
             raise InvalidArgumentError(f"the value contains itself, or is nested more than {MAX_DEPTH} levels deep.")
+        if self.items > MAX_ITEMS // 128 and self.unmeasured is not None:
+            whole, self.unmeasured = self.unmeasured, None
+            if _expanded_items(whole, 0, {}) > MAX_ITEMS:
+                self.items = MAX_ITEMS + 1
         if self.items > MAX_ITEMS:
-            raise InvalidArgumentError(f"the value has more than {MAX_ITEMS:,} items: use arrays instead of lists.")
+            raise InvalidArgumentError(f"the value has over {MAX_ITEMS:,} items, or contains itself. Use arrays.")
         return 0
+
+
+@cython.cfunc
+@cython.exceptval(-1)
+def _expanded_items(value: Any, depth: cython.int, known: dict[int, int]) -> cython.Py_ssize_t:
+    """Counts the items of lists that share one another without walking each of them again."""
+    if type(value) is not list and type(value) is not tuple and type(value) is not dict:
+        return 0
+    if depth >= MAX_DEPTH:
+        return MAX_ITEMS + 1
+    if known and id(value) in known:
+        return known[id(value)]
+    total: cython.Py_ssize_t = len(value) + CONTAINER_ITEMS
+    for item in value.values() if type(value) is dict else value:
+        total += _expanded_items(item, depth + 1, known)
+        if total > MAX_ITEMS:
+            break
+    if total > 256:
+        known[id(value)] = total
+    return total
 
 
 @cython.final

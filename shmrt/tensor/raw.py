@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from multiprocessing.shared_memory import SharedMemory
+import sys
 from types import TracebackType
 from typing import Any, Self
 
@@ -79,11 +79,12 @@ class RawTensor:
 
 
 def _bytes_of(buffer: Any) -> Array:
-    if isinstance(buffer, SharedMemory):
+    stock = sys.modules.get("multiprocessing.shared_memory")  # slow to import, and loaded if the caller has one
+    if stock and isinstance(buffer, stock.SharedMemory):
         if buffer.buf is None:
             raise ResourceClosedError(f"the SharedMemory {buffer.name!r} is closed.")
         # A view of its own mapping would make its close() raise BufferError, so map the segment a second time.
-        buffer = mmap.mmap(buffer._fd, buffer.size)  # type: ignore[attr-defined]
+        buffer = mmap.mmap(buffer._fd, buffer.size)
     try:
         if isinstance(buffer, np.ndarray):  # the buffer protocol cannot describe bfloat16 or datetimes
             if not buffer.flags.c_contiguous:

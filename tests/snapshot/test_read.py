@@ -272,3 +272,12 @@ def test_a_worker_killed_while_indexing_is_replaced(tmp_path):
 def test_a_pickle_outlives_its_sender(tmp_path):
     snapshot.write(tmp_path, range(5), compression="gzip")
     assert pickle.loads(in_child(lambda: pickle.dumps(snapshot.read(tmp_path))))[3] == 3
+
+
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_a_snapshot_feeds_a_loader(compression, tmp_path):
+    snapshot.write(tmp_path, ({"x": np.full(3, n), "n": n} for n in range(100)), shards=3, compression=compression)
+    with shmrt.Loader(snapshot.read(tmp_path), batch_size=32, shuffle=True, seed=0, num_workers=2) as loader:
+        batches = list(loader)
+    assert sorted(n for batch in batches for n in batch["n"]) == list(range(100))
+    assert all(np.array_equal(batch["x"][:, 2], batch["n"]) for batch in batches)

@@ -185,6 +185,16 @@ def test_cycles_and_absurd_nesting_are_refused():
         flatten(deep)
 
 
+def test_lists_that_share_one_another_are_refused_before_they_fill_memory():
+    doubling = []
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    with pytest.raises(InvalidArgumentError, match="134,217,728 items"):
+        flatten(doubling)
+    rows = [list(range(1000))] * 1200
+    assert ship(rows)[0] == rows
+
+
 def test_an_unpicklable_object_is_named():
     with pytest.raises(InvalidTypeError, match="a function cannot be passed"):
         flatten({"f": lambda: 1})
