@@ -44,9 +44,8 @@ class LMDBArrays(View):
         self._positions()
 
     def _positions(self) -> Positions:
-        positions = self.dataset._positions()
-        totals = positions.index.totals
-        if not totals.smallest_value == self._size == totals.largest_value and positions.count:
+        positions = self.dataset._contents.positions or self.dataset._positions()
+        if positions.index.value_size != self._size and positions.count:
             raise self._misfit(positions)
         return positions
 
@@ -70,8 +69,8 @@ class LMDBArrays(View):
         """One record's array, or a batch for a slice or a sequence of positions."""
         if isinstance(index, slice):
             return self.read_batch(range(len(self))[index])
-        if type(index) is not int and np.ndim(index):
-            return self.read_batch(index)  # type: ignore[arg-type]
+        if not isinstance(index, (int, np.integer)) and np.ndim(index):
+            return self.read_batch(index)
         array = self._positions().gather([index], False, np.empty(self.shape, self.dtype))
         return array if self.shape else array[()]
 

@@ -87,9 +87,9 @@ def as_int64(indices: Any, length: int64_t) -> object:
             f"positions must be a flat sequence of integers, not {type(indices).__name__} of {array.dtype} "
             f"with shape {array.shape}."
         )
-    if array.size and not np.can_cast(array.dtype, np.int64):
+    if array.size and array.dtype.kind == "u":
         from_start(array.max(), length)
-    return np.require(array, np.int64, ["C", "A"])
+    return array.astype(np.int64)
 
 
 def checked_positions(indices: object, length: int64_t) -> "NDArray[np.int64]":

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmrt.datasets import index
-from shmrt.datasets.files import Snapshot, Version, find_data_files, memory_limit
+from shmrt.datasets.files import Snapshot, Version, find_data_files, memory_limit, open_data_file
 from shmrt.datasets.pins import take_pins
 from shmrt.datasets.positions import Positions
 from shmrt.datasets.shared import LMDBIndex, share
@@ -51,6 +51,9 @@ class Contents:
     @classmethod
     def newest(cls, settings: Settings) -> Self:
         paths = find_data_files(settings.filenames)
+        for path in paths if settings.lock else ():
+            with open_data_file(path):  # before py-lmdb puts a lock file beside something that is no LMDB
+                pass
         # A pin protects its own snapshot and every later one, so it is taken first.
         pins = take_pins(paths, settings.lock)
         snapshots = [Snapshot(path, settings.readahead, pin) for path, pin in zip(paths, pins, strict=True)]

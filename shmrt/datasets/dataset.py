@@ -88,8 +88,7 @@ class LMDBDataset(View):
         return [value for tree in self._contents.open().trees for value in Cursor(tree, wanted, keys=False, exact=True)]
 
     def __contains__(self, key: Key) -> bool:
-        wanted = as_bytes(key, "key")
-        return any(any(Cursor(tree, wanted, values=False, exact=True)) for tree in self._contents.open().trees)
+        return self.get(key) is not None
 
     def _positions(self) -> Positions:
         contents = self._contents

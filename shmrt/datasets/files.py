@@ -1,11 +1,12 @@
 """Finds LMDB data files and opens one snapshot of each."""
 
 import contextlib
+import errno
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shmrt.datasets.meta import TREE, Meta, TreeInfo, read_meta
 from shmrt.datasets.pins import Pin
@@ -20,6 +21,7 @@ from shmrt.errors import (
     PathNotFoundError,
     ShmrtError,
 )
+from shmrt.memory.limits import refusal
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 SHARD_SUFFIXES = (".lmdb", ".aselmdb", ".mdb")
@@ -45,7 +47,7 @@ def find_data_files(paths: list[str]) -> list[str]:
 
 
 def _data_files_at(path: str) -> list[str]:
-    try:
+    with naming(path):
         if not stat.S_ISDIR(os.stat(path).st_mode):
             return [path]
         if os.path.lexists(inside := os.path.join(path, "data.mdb")):
@@ -57,21 +59,40 @@ def _data_files_at(path: str) -> list[str]:
                 found += _data_files_at(shard)
             elif os.path.lexists(inside := os.path.join(shard, "data.mdb")):
                 found.append(inside)
-    except OSError as error:
-        raise path_error(path, error) from None
     if not found:
         raise PathNotFoundError(f"{path!r} is a directory with no data.mdb and no LMDB files or directories in it.")
     return found
 
 
-def path_error(path: str, error: OSError) -> OSError:
-    if isinstance(error, ShmrtError):
-        return error
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return PathNotFoundError(f"{path!r} does not exist.")
-    refusal = PathAccessError(f"cannot use {path!r}: {error.strerror}.")
-    refusal.errno = error.errno
-    return refusal
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Turn a bare `OSError` into one of ours, which names `path`."""
+    try:
+        yield
+    except ShmrtError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise PathNotFoundError(f"{path!r} does not exist.") from None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENOMEM):
+            raise refusal(error.errno, f"open {path!r}") from None
+        raise PathAccessError(error.errno, f"cannot use {path!r}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def open_data_file(path: str) -> Iterator[tuple[int, Meta, TreeInfo]]:
+    """A descriptor, the newest snapshot and its tree of free pages. Raises if the file is no LMDB."""
+    with naming(path):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise CorruptDataError(f"{path!r} is not an LMDB file: it is not a regular file.")
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # what follows the meta pages may be values
+            meta, free_tree = read_meta(descriptor, path)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
+            yield descriptor, meta, free_tree
+        finally:
+            os.close(descriptor)
 
 
 @cache
@@ -99,21 +120,10 @@ class Snapshot:
 
     def __init__(self, path: str, readahead: bool | None, pin: Pin | None, version: Version | None = None) -> None:
         self.path = path
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not block
-            try:
-                if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                    raise CorruptDataError(f"{path!r} is not an LMDB file: it is not a regular file.")
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-                newest, self._free_tree = read_meta(descriptor, path)
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_NORMAL)
-                status = os.fstat(descriptor)  # after the meta page, so that the size covers what it describes
-                scattered = FileMapping(descriptor, status.st_size, bool(readahead))
-                sequential = FileMapping(descriptor, status.st_size, True) if readahead is None else scattered
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise path_error(path, error) from None
+        with open_data_file(path) as (descriptor, newest, self._free_tree):
+            status = os.fstat(descriptor)  # after the meta page, so that the size covers what it describes
+            scattered = FileMapping(descriptor, status.st_size, bool(readahead))
+            sequential = FileMapping(descriptor, status.st_size, True) if readahead is None else scattered
         self.mappings = scattered, sequential
         self.device, self.size = status.st_dev, status.st_size
         self.version = version or Version(path, status.st_ino, status.st_mtime_ns, newest, pin)
@@ -151,7 +161,7 @@ class Snapshot:
 
     def require_pin(self) -> None:
         """Called when a writer is free to reuse this snapshot's pages, unless a pin holds it back."""
-        if self.version.pin is None or not self.version.pin.holds():
+        if self.version.pin is None or not self.version.pin.protects(self.meta.transaction):
             raise self._changed()
 
     def damage(self) -> CorruptDataError:
@@ -168,7 +178,7 @@ class Snapshot:
             "Call refresh() to read what it holds now, or open it with lock=True to keep a snapshot beside a writer."
         )
 
-    def _tree(self, info: TreeInfo) -> Any:
+    def _tree(self, info: TreeInfo) -> Tree:
         return Tree(self, info.root, info.flags)
 
     def _describe(self, description: bytes) -> TreeInfo:

@@ -34,6 +34,8 @@ class Index:
         runs_at = _runs_at(files)
         self.starts = words[: files + 1]
         self.totals = Totals(*words[files + 1 :][: len(Totals._fields)].tolist())
+        # The size that every value has, if they all have the same.
+        self.value_size = self.totals.largest_value if self.totals.smallest_value == self.totals.largest_value else None
         self.records = int(self.starts[-1])
         self.runs, self.directory = np.split(words[runs_at:], [self.totals.run_count * RUN_WORDS])
 

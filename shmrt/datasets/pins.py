@@ -14,18 +14,19 @@ import re
 import struct
 import threading
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from shmrt.errors import DatasetLockError
 
 AUTOMATIC_PINS = 64  # files in one process
-GROWTH_ROOM = 1 << 38  # address space, so that a writer can grow the file under an open environment
+GROWTH_ROOM = 1 << 36  # address space, so that a writer can grow the file under an open environment
 FLOCK = struct.Struct("hhqqi4x")
 
 _environments: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
 _pins: "weakref.WeakSet[Pin]" = weakref.WeakSet()
-_guard = threading.Lock()
+_guard = threading.Lock()  # also held across a fork, which must not catch a thread inside py-lmdb
 
 
 def lock_path(path: str) -> str:
@@ -44,18 +45,16 @@ def _identity(path: str) -> tuple[int, int]:
 
 
 def _environment(path: str) -> Any:
-    """This process's one environment for a data file; it closes with its last user."""
+    """This process's one environment for a data file; it closes with its last user. Needs `_guard`."""
     import lmdb
 
-    subdir = lock_path(path) != f"{path}-lock"
-    with _guard:
-        identity = _identity(path)
-        environment = _environments.get(identity)
-        if environment is None:
-            home = os.path.dirname(path) if subdir else path
-            environment = lmdb.open(home, subdir=subdir, readonly=True, map_size=GROWTH_ROOM)
-            _environments[identity] = environment
-        return environment
+    identity = _identity(path)
+    environment = _environments.get(identity)
+    if environment is None:
+        subdir = lock_path(path) != f"{path}-lock"
+        home, map_size = os.path.dirname(path) if subdir else path, 2 * os.path.getsize(path) + GROWTH_ROOM
+        environment = _environments[identity] = lmdb.open(home, subdir=subdir, readonly=True, map_size=map_size)
+    return environment
 
 
 class Pin:
@@ -63,28 +62,39 @@ class Pin:
 
     def __init__(self, path: str, slot: tuple[int, int] | None = None) -> None:
         self._path = path
-        self._environment = self._transaction = None
-        _pins.add(self)
-        if slot is None:
-            self._environment = environment = _environment(path)
-            environment.reader_check()  # clears the slots of killed readers
-            self._transaction = transaction = environment.begin()
-            slot = os.getpid(), transaction.id()
-        self.slot = slot
+        self._environment: Any = None
+        self._transaction: Any = None
+        self._heeded = False
+        with _guard:
+            _pins.add(self)
+            self._slot = slot or self._take_slot()
+            if not slot and not self._is_listed():  # LMDB silently does without a lock file on a read-only mount
+                raise OSError("its lock file is read-only")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pin, (self._path, self.slot)
+    def _take_slot(self) -> tuple[int, int]:
+        self._environment = _environment(self._path)
+        self._environment.reader_check()  # clears the slots of killed readers
+        self._transaction = self._environment.begin()
+        return os.getpid(), self._transaction.id()
 
-    def holds(self) -> bool:
-        if self._transaction is not None:
+    def _is_listed(self) -> bool:
+        return bool(re.search(r"(?m)^ *{} \w+ {}$".format(*self._slot), self._environment.readers()))
+
+    def protects(self, transaction: int) -> bool:
+        """Whether the snapshot of `transaction`, which a writer has left behind, has been kept whole."""
+        if self._heeded and self._transaction is not None:
             return True
         import lmdb
 
-        try:
-            self._environment = environment = self._environment or _environment(self._path)
-            return bool(re.search(r"(?m)^ *{} \w+ {}$".format(*self.slot), environment.readers()))
-        except (lmdb.Error, OSError):
-            return False
+        with _guard, contextlib.suppress(lmdb.Error, OSError):
+            self._environment = self._environment or _environment(self._path)
+            # A writer that ignores the lock file, or has another, does not advance the id that this one hands out.
+            self._heeded = self._heeded or self._environment.begin().id() > transaction
+            return self._heeded and self._is_listed()
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pin, (self._path, self._slot)
 
     def disown(self) -> None:
         """In a forked child: drop the parent's transaction unaborted, which closing its environment would not do."""
@@ -105,14 +115,15 @@ def _required_pin(path: str) -> Pin:
 
     try:
         return Pin(path)
-    except lmdb.Error as error:
-        raise DatasetLockError(
-            f"cannot lock {path!r}: {error}. Leave out lock=True, which needs a writable lock file with a free slot "
-            "and a file that this process has not opened through py-lmdb."
-        ) from error
+    except (lmdb.Error, OSError) as error:
+        cause = str(error).rstrip(".")
+    raise DatasetLockError(  # outside the handler, whose traceback would keep the environment open
+        f"cannot lock {path!r}: {cause}. Leave out lock=True, which needs an LMDB file with a writable lock file and "
+        "a free reader slot, that this process has not opened through py-lmdb."
+    )
 
 
-def _optional_pin(path: str, open_here: Any) -> Pin | None:
+def _optional_pin(path: str, open_here: Callable[[], set[tuple[int, int]]]) -> Pin | None:
     with contextlib.suppress(OSError, DatasetLockError):
         if _identity(path) in _environments:
             return _required_pin(path)
@@ -143,11 +154,10 @@ def _is_in_use(path: str, lock: str) -> bool:
 
 
 def _after_fork() -> None:
-    global _guard
-    _guard = threading.Lock()
     for pin in list(_pins):
         pin.disown()
     _environments.clear()
+    _guard.release()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_after_fork)

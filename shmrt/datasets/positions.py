@@ -19,7 +19,7 @@ from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 from cython.cimports.shmrt.datasets.batch import Batch, from_start, new_batch
 from cython.cimports.shmrt.datasets.btree import fetch, find_node, is_intact, read_record
 from cython.cimports.shmrt.datasets.structs import File, Found, Record, Run
-from cython.cimports.shmrt.datasets.tree import Tree, copy_out
+from cython.cimports.shmrt.datasets.tree import Tree, copy_out, new_pair
 from cython.cimports.shmrt.memory.libc import prefetch
 
 from shmrt.errors import InvalidArgumentError
@@ -79,17 +79,16 @@ def value_of(found: cython.pointer[Found]) -> cython.pointer[uint8_t]:
 def prefetch_value(found: cython.pointer[Found]) -> cython.void:
     """Enough of a value's start for the processor to follow on by itself."""
     offset: uint32_t = 0
-    while offset < min(found.record.value_size, 256):
+    while offset < min(found.record.value_size, 1024) + 63:
         prefetch(value_of(found) + offset)
         offset += 64
-    prefetch(value_of(found) + min(found.record.value_size, 256))
 
 
 @cython.cfunc
 @cython.inline
 def pair_of(found: cython.pointer[Found]) -> object:
     key = copy_out(found.file.base + found.record.key, found.record.key_size)
-    return key, copy_out(value_of(found), found.record.value_size)
+    return new_pair(key, copy_out(value_of(found), found.record.value_size))
 
 
 @cython.cfunc
@@ -100,8 +99,8 @@ def copy_records(
 ) -> cython.void:
     at: cython.Py_ssize_t
     for at in range(count):
-        if at + 4 < count:
-            prefetch_value(found + at + 4)
+        if at + 2 < count:
+            prefetch_value(found + at + 2)
         record: cython.pointer[Record] = cython.address(found[at].record)
         if keys:
             memcpy(target, found[at].file.base + record.key, record.key_size)
@@ -215,8 +214,9 @@ class Positions:
             if cold:
                 self.ask_for(found[at].file, record.value, record.value_size)
             elif at < GROUP:
-                prefetch_value(found + at)
                 prefetch(found[at].file.base + found[at].file.stamp_at)
+                if record.value_size <= 256:  # larger ones are prefetched shortly before their turn
+                    prefetch_value(found + at)
         return cython.NULL
 
     @cython.cfunc
@@ -288,8 +288,8 @@ class Positions:
         results: list = [None] * batch.count  # type: ignore[type-arg]
         for at in range(batch.count):
             one: cython.pointer[Found] = batch.found + at
-            if at + 4 < batch.count:
-                prefetch_value(one + 4)
+            if at + 2 < batch.count:
+                prefetch_value(one + 2)
             results[at] = pair_of(one) if with_keys else copy_out(value_of(one), one.record.value_size)
         self.finish(batch)
         return results
@@ -387,7 +387,7 @@ def unpack_records(sizes: "NDArray[np.int64]", data: "NDArray[np.uint8]") -> lis
         value_size: uint64_t = lengths[2 * at + 1]
         if key_size > left or value_size > left - key_size:
             raise InvalidArgumentError("the sizes describe more bytes than the data holds.")
-        records.append((copy_out(start, key_size), copy_out(start + key_size, value_size)))
+        records.append(new_pair(copy_out(start, key_size), copy_out(start + key_size, value_size)))
         start += key_size + value_size
         left -= key_size + value_size
     return records

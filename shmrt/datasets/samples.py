@@ -151,22 +151,16 @@ class LMDBSamples(View):
         positions, (_, length, table) = self._state()
         if isinstance(index, slice):
             return self.read_batch(range(length)[index])
-        row = self._row(index, length, table)
-        parts = [
-            None if position < 0 else self._decode(steps, positions.record(position, False), position)
-            for steps, position in zip(self._steps, row, strict=True)
-        ]
-        return parts[0] if len(parts) == 1 else tuple(parts)
+        row = from_start(index, length)
+        if table is None or len(self._steps) == 1:
+            return self._read_one(positions, self._steps[0], row if table is None else table.item(row))
+        return tuple(self._read_one(positions, *part) for part in zip(self._steps, table[row].tolist(), strict=True))
 
     def key(self, index: int) -> bytes:
         """The key of a sample's first record."""
         positions, (_, length, table) = self._state()
-        return positions.keys([position for position in self._row(index, length, table) if position >= 0])[0]
-
-    @staticmethod
-    def _row(index: int, length: int, table: Table | None) -> list[int]:
         index = from_start(index, length)
-        return [index] if table is None else table[index].tolist()
+        return positions.keys([index] if table is None else table[index][table[index] >= 0])[0]
 
     def read_batch(self, indices: Indices) -> list[Any]:
         """The samples at these positions, in the order given."""
@@ -195,7 +189,10 @@ class LMDBSamples(View):
             values = decoded
         return values
 
-    def _decode(self, steps: Steps, value: Any, position: int) -> Any:
+    def _read_one(self, positions: Positions, steps: Steps, position: int) -> Any:
+        if position < 0:
+            return None
+        value = positions.record(position, False)
         for step in steps:
             try:
                 value = DECODERS[step](value) if isinstance(step, str) else step(value)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmrt.errors import ResourceGoneError, SharedMemoryFullError, SystemLimitError
+from shmrt.errors import ResourceGoneError, ResourceMismatchError, SharedMemoryFullError, SystemLimitError
 from shmrt.memory.names import Naming
 from shmrt.memory.resource import Resource
 
@@ -40,7 +40,7 @@ class LMDBIndex(Resource):
 def share(name: str, build: Callable[[], list[NDArray[np.int64]]]) -> tuple[NDArray[np.int64], LMDBIndex | None]:
     """The arrays of `build`, end to end, and the handle that keeps them available to others.
 
-    Where shared memory has no room, the process keeps a copy of its own and there is no handle.
+    Where shared memory has no room or another release has the name, the process keeps its own copy, with no handle.
     """
     pieces: list[NDArray[np.int64]] = []
 
@@ -52,5 +52,5 @@ def share(name: str, build: Callable[[], list[NDArray[np.int64]]]) -> tuple[NDAr
     try:
         handle = LMDBIndex(name, build_once)
         return np.frombuffer(handle.contents(), np.int64), handle
-    except (SharedMemoryFullError, SystemLimitError, ResourceGoneError):
+    except (SharedMemoryFullError, SystemLimitError, ResourceGoneError, ResourceMismatchError):
         return np.concatenate(build_once(), axis=None), None

@@ -2,6 +2,9 @@
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
+cdef extern from "Python.h":
+    void PyObject_GC_UnTrack(void* instance)
+
 # A writer may change a page between two looks, so each field is read exactly once and checked after that.
 ctypedef volatile uint16_t Field16
 ctypedef volatile uint64_t Field64

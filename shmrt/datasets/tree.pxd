@@ -13,3 +13,4 @@ cdef class Tree:
     cdef object find(self, bytes key, bint names)
 
 cdef bytes copy_out(const uint8_t* start, uint64_t size)
+cdef tuple new_pair(bytes key, bytes value)

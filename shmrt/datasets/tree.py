@@ -22,6 +22,7 @@ from cython.cimports.shmrt.datasets.structs import (
     REVERSED_KEYS,
     STAMP_SIZE,
     File,
+    PyObject_GC_UnTrack,
     Record,
     Run,
     Walk,
@@ -44,6 +45,14 @@ def copy_out(start: cython.p_const_uchar, size: uint64_t) -> bytes:
     with cython.nogil:
         memcpy(target, start, size)
     return copy
+
+
+@cython.cfunc
+def new_pair(key: bytes, value: bytes) -> tuple:  # type: ignore[type-arg]
+    """It cannot be part of a cycle, and collecting would take longer than reading where many are kept."""
+    pair = key, value
+    PyObject_GC_UnTrack(cython.cast(cython.p_void, pair))
+    return pair
 
 
 @cython.final
@@ -242,6 +251,6 @@ class Cursor:
             key = copy_out(base + record.key, record.key_size) if self._keys else None
             value = copy_out(base + record.value, record.value_size) if self._values else None
             self._tree.vouch(True)
-            return value if key is None else key if value is None else (key, value)
+            return value if key is None else key if value is None else new_pair(key, value)
         self._tree.vouch(self._left != DAMAGED)
         raise StopIteration

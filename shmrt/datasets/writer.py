@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shmrt.datasets.files import AnyPath, absolute_paths, path_error
+from shmrt.datasets.files import AnyPath, absolute_paths, naming
 from shmrt.datasets.keys import Key, as_bytes
 from shmrt.datasets.pins import lock_path
 from shmrt.errors import (
@@ -59,7 +59,7 @@ def _draft(target: str, overwrite: bool) -> Iterator[str]:
     folder, name = os.path.split(target)
     draft = os.path.join(folder, f".{name}.draft")
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as holding:
-        with _naming(target):
+        with naming(target):
             for missing in _missing_folders(folder):
                 os.makedirs(missing, exist_ok=True)
                 undo.callback(_remove_if_empty, missing)
@@ -69,7 +69,7 @@ def _draft(target: str, overwrite: bool) -> Iterator[str]:
             if not overwrite and os.path.lexists(target):
                 raise PathExistsError(f"{target!r} exists already. Pass overwrite=True to replace it.")
             yield draft
-            with _naming(target):
+            with naming(target):
                 os.fsync(descriptor)
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(lock_path(target))  # its transaction numbers are the old file's
@@ -78,14 +78,6 @@ def _draft(target: str, overwrite: bool) -> Iterator[str]:
             raise
         os.rename(draft, target)
         undo.pop_all()
-
-
-@contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise path_error(path, error) from None
 
 
 def _missing_folders(folder: str) -> list[str]:

@@ -42,8 +42,10 @@ def patched(data, offset, patch):
 def test_a_file_that_is_no_readable_lmdb(tmp_path, change, cause):
     path = tmp_path / "suspect.lmdb"
     path.write_bytes(content := change(good_bytes(tmp_path)))
-    with pytest.raises(shmrt.CorruptDataError, match=f"suspect.lmdb.*{cause}"):
-        LMDBDataset([tmp_path / "good", path])
+    for lock in (None, True):
+        with pytest.raises(shmrt.CorruptDataError, match=f"suspect.lmdb.*{cause}"):
+            LMDBDataset([tmp_path / "good", path], lock=lock)
+    assert list(tmp_path.glob("suspect*")) == [path]
     assert path.read_bytes() == content
 
 

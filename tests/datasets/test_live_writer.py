@@ -11,7 +11,7 @@ import pytest
 import shmrt
 from shmrt import DatasetChangedError, LMDBDataset
 from tests.datasets.databases import ENGINES, make, numbered, open_for_writing
-from tests.support.processes import Child, in_child
+from tests.support.processes import Child, in_child, run_python, unshare
 
 engines = pytest.mark.parametrize("engine", ENGINES)
 COUNT = 200
@@ -145,13 +145,46 @@ def race(path, lock):
 
 
 @engines
-@pytest.mark.parametrize("lock", [True, False])
-def test_racing_a_writer_never_gives_wrong_bytes(tmp_path, engine, lock):
+@pytest.mark.parametrize(("writer_locks", "reader_locks"), [(True, None), (True, False), (False, True)])
+def test_racing_a_writer_never_gives_wrong_bytes(tmp_path, engine, writer_locks, reader_locks):
     path = make(tmp_path / "db", generation(0), lib_version=engine)
-    with Child(write_without_pause, path, lock, talks=True) as writer:
+    with Child(write_without_pause, path, writer_locks, talks=True) as writer:
         writer.receive()
-        outcomes = in_child(race, path, None)
-        assert outcomes == {"read"} or not lock
+        outcomes = in_child(race, path, reader_locks)
+        assert outcomes == {"read"} or reader_locks is not None
+
+
+def test_a_slot_that_the_writer_ignores_is_not_trusted(tmp_path):
+    path = make(tmp_path / "db", generation(0))
+    with LMDBDataset(path, lock=True) as dataset:
+        (path / "lock.mdb").unlink()
+        with Child(write_on_request, path, talks=True) as writer:
+            writer.receive()
+            advance(writer, 5)
+        with pytest.raises(DatasetChangedError):
+            dataset[0]
+
+
+def test_a_writer_behind_a_read_only_mount(tmp_path):
+    path, mount = make(tmp_path / "db", generation(0)), tmp_path / "mount"
+    mount.mkdir()
+    source = """
+        import subprocess, sys, lmdb, pytest, shmrt
+        path, mount = sys.argv[1:]
+        subprocess.run(["mount", "--bind", "-o", "ro", path, mount], check=True)
+        dataset = shmrt.LMDBDataset(mount)
+        with pytest.raises(shmrt.DatasetLockError, match="read-only"):
+            shmrt.LMDBDataset(mount, lock=True)
+        with lmdb.open(path) as environment:
+            for value in (b"1", b"2"):
+                with environment.begin(write=True) as transaction:
+                    transaction.put(b"key", value)
+        with pytest.raises(shmrt.DatasetChangedError):
+            dataset.get(b"key")
+    """
+    with Child(write_on_request, path, talks=True) as writer:
+        writer.receive()
+        run_python(source, path, mount, prefix=unshare("--mount"))
 
 
 def test_a_pickle_of_a_file_that_was_replaced_or_overwritten(tmp_path):
