@@ -22,6 +22,7 @@ _HOMES = {
     "LMDBDataset": "shmrt.datasets.dataset",
     "LMDBSamples": "shmrt.datasets.samples",
     "Blank": "shmrt.tensor.blank",
+    "DenseHashTable": "shmrt.table.table",
     "OrderedStagingMap": "shmrt.staging.map",
     "RaggedTensor": "shmrt.tensor.ragged",
     "RawTensor": "shmrt.tensor.raw",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from shmrt.memory.inventory import unlink as unlink
     from shmrt.registry import attach as attach
     from shmrt.staging.map import OrderedStagingMap as OrderedStagingMap
+    from shmrt.table.table import DenseHashTable as DenseHashTable
     from shmrt.tensor.blank import Blank as Blank
     from shmrt.tensor.mapper import TensorMapper as TensorMapper
     from shmrt.tensor.metadata import TensorMetadata as TensorMetadata

@@ -16,6 +16,10 @@ class InvalidTypeError(InvalidArgumentError, TypeError):
     """An argument has a type or dtype that cannot be used without loss. Nothing was changed."""
 
 
+class IntegerOverflowError(InvalidArgumentError, OverflowError):
+    """A number does not fit the dtype that has to hold it."""
+
+
 class OutOfRangeError(ShmrtError, IndexError):
     """A position lies outside the sequence."""
 

@@ -10,6 +10,7 @@ from shmrt.memory.waiting import deadline_after
 
 # The module that defines the class of each kind.
 _KINDS: dict[str, str] = {
+    "DenseHashTable": "shmrt.table.table",
     "OrderedStagingMap": "shmrt.staging.map",
     "SharedList": "shmrt.tensor.shared_list",
     "SharedTensor": "shmrt.tensor.shared_tensor",

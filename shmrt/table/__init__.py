@@ -1,0 +1,1 @@
+"""`DenseHashTable`: a hash table in shared memory. `groups.py` describes the layout and the protocol."""

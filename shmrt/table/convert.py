@@ -1,0 +1,214 @@
+"""Users' batches as arrays, with nothing lost on the way."""
+
+import operator
+import sys
+from collections.abc import Iterator, KeysView, Set, ValuesView
+from typing import Any
+
+import numpy as np
+
+from shmrt.errors import IntegerOverflowError, InvalidArgumentError, InvalidTypeError
+from shmrt.tensor.dtypes import Array, DType
+from shmrt.tensor.pytorch import is_tensor, to_array
+
+
+def as_batch(source: Any, what: str) -> Any:
+    """A list for a plain collection, an Arrow array for a column that is one inside, and otherwise `source`."""
+    if isinstance(source, np.ndarray):
+        if type(source) is not np.ndarray and np.any(getattr(source, "mask", False)):
+            raise _nulls(what)
+        return source
+    if isinstance(source, Set | KeysView | ValuesView | Iterator | range):
+        return list(source)
+    if is_tensor(source):
+        return to_array(source)
+    library = type(source).__module__.partition(".")[0]
+    if library == "pandas" and hasattr(source, "dtype"):
+        if "pyarrow" not in str(getattr(source.dtype, "storage", "")):
+            return source.to_numpy() if isinstance(source.dtype, np.dtype) or not source.isna().any() else _refuse(what)
+        source = sys.modules["pyarrow"].array(source)
+    elif library == "polars" and hasattr(source, "dtype"):
+        if source.null_count():
+            raise _nulls(what)
+        try:
+            source = source.to_arrow()
+        except ModuleNotFoundError:
+            return source.to_numpy()
+    if is_arrow(source):
+        source = source.combine_chunks() if hasattr(source, "num_chunks") and _is_fixed(source.type) else source
+        if source.null_count:
+            raise _nulls(what)
+    return source
+
+
+def is_arrow(source: Any) -> bool:
+    arrow = sys.modules.get("pyarrow")
+    return arrow is not None and isinstance(source, arrow.Array | arrow.ChunkedArray)
+
+
+def _is_fixed(arrow_type: Any) -> bool:
+    """Chunks of text are joined only after their offsets have been widened."""
+    return bool(
+        sys.modules["pyarrow"].types.is_primitive(arrow_type) or sys.modules["pyarrow"].types.is_nested(arrow_type)
+    )
+
+
+def _nulls(what: str) -> InvalidTypeError:
+    return InvalidTypeError(f"some of the {what} are null or masked. Drop or fill them first.")
+
+
+def _refuse(what: str) -> Any:
+    raise _nulls(what)
+
+
+def arrow_spans(column: Any, text: Any, what: str) -> tuple[Array, Array]:
+    """The offsets and bytes of an Arrow column of `str` or of `bytes`, with no Python object for each item."""
+    arrow = sys.modules["pyarrow"]
+    item_type = getattr(column.type, "value_type", None) if arrow.types.is_dictionary(column.type) else column.type
+    if len(column) and ("string" if text is str else "binary") not in str(item_type).partition("<")[0]:
+        raise InvalidTypeError(f"the {what} must be {text.__name__}; got an Arrow column of {column.type}.")
+    if not len(column):
+        return np.zeros(1, np.int64), np.zeros(0, np.uint8)
+    column = column.cast(item_type).cast(arrow.large_binary())
+    column = column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
+    if column.null_count:
+        raise _nulls(what)
+    _, offsets, data = column.buffers()
+    return np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset), np.frombuffer(data or b"", np.uint8)
+
+
+def _arrow_numbers(column: Any, what: str) -> Array:
+    types = sys.modules["pyarrow"].types
+    if column.null_count:
+        raise _nulls(what)
+    if hasattr(column, "storage"):
+        return _arrow_numbers(column.storage, what).reshape(len(column), *getattr(column.type, "shape", [-1]))
+    if not (types.is_fixed_size_list(column.type) or types.is_list(column.type) or types.is_large_list(column.type)):
+        return np.asarray(column)
+    lengths = np.asarray(column.value_lengths())
+    if not len(column):
+        return np.empty(0)
+    if lengths.min() != lengths.max():
+        raise InvalidArgumentError(
+            f"the {what} are lists of different lengths, from {lengths.min()} to {lengths.max()}."
+        )
+    items = _arrow_numbers(column.flatten(), what)
+    return items.reshape(len(column), lengths[0], *items.shape[1:])
+
+
+def as_numbers(source: Any, dtype: DType, what: str, *, only_integers: bool) -> Array:
+    """An array of `dtype` that equals `source`, but for the rounding of floats to a narrower float."""
+    source = as_batch(source, what)
+    if is_arrow(source):
+        source = _arrow_numbers(source.combine_chunks() if hasattr(source, "num_chunks") else source, what)
+    elif isinstance(source, np.ndarray) and source.dtype.kind == "O" and source.size and np.ndim(source.flat[0]):
+        source = source.tolist()  # a column of vectors
+    try:
+        array = np.asarray(source)
+    except ValueError:
+        raise InvalidArgumentError(f"the {what} do not form a rectangular array.") from None
+    if not array.size:
+        return np.empty(array.shape, dtype)
+    if isinstance(source, list | tuple) and _may_hide_something(array, source, only_integers):
+        array = np.array(source, object)
+    if array.dtype.kind == "O":
+        return _from_objects(array, dtype, what, only_integers)
+    if array.dtype != dtype:
+        if _kind(array.dtype) not in ("iu" if only_integers else "biufc" if dtype.kind == "c" else "biuf"):
+            raise InvalidTypeError(
+                f"the {what} must be {dtype.name}; got {_describe(array.dtype)}. Convert them first."
+            )
+        return _cast(array, dtype, what)
+    return array
+
+
+def _describe(dtype: DType) -> str:
+    return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
+
+
+def _kind(dtype: DType) -> str:
+    if dtype.type.__module__ == "ml_dtypes":
+        return "i" if "int" in dtype.name else "f"
+    return dtype.kind
+
+
+def _may_hide_something(array: Array, source: Any, only_integers: bool) -> bool:
+    """NumPy gives a mixed list one dtype: large integers turn into floats, and bools into integers."""
+    if array.dtype.kind in "fc":
+        return only_integers or bool((np.abs(array.real) > 256).any() and _holds(source, int | np.integer))
+    return only_integers and array.dtype.kind in "iu" and _holds(source, bool | np.bool_)
+
+
+def _holds(source: Any, wanted: Any) -> bool:
+    if isinstance(source, np.ndarray):
+        return issubclass(source.dtype.type, wanted)
+    if not isinstance(source, list | tuple):
+        return isinstance(source, wanted)
+    kinds = set(map(type, source))
+    if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
+        return any(_holds(item, wanted) for item in source)
+    return any(issubclass(kind, wanted) for kind in kinds)
+
+
+def _from_objects(array: Array, dtype: DType, what: str, only_integers: bool) -> Array:
+    """Each type of item is converted by itself, so that none suffers for the others."""
+    flat, result = array.ravel(), np.empty(array.size, dtype)
+    kinds = list(map(type, flat))
+    for kind in dict.fromkeys(kinds):
+        chosen = np.array([each is kind for each in kinds])
+        items = flat[chosen].tolist()
+        if not issubclass(kind, int | float | complex | np.generic) or (only_integers and kind is bool):
+            raise InvalidTypeError(f"the {what} must be {dtype.name}; got {items[0]!r:.80}, a {kind.__name__}.")
+        if issubclass(kind, int):
+            result[chosen] = _from_integers(list(map(operator.index, items)), dtype, what)
+        else:
+            result[chosen] = as_numbers(np.array(items), dtype, what, only_integers=only_integers)
+    return result.reshape(array.shape)
+
+
+def _from_integers(items: list[int], dtype: DType, what: str) -> Array:
+    lowest, highest = min(items), max(items)
+    if lowest >= -(2**63) and highest < (2**63 if lowest < 0 else 2**64):
+        return _cast(np.array(items, np.int64 if lowest < 0 else np.uint64), dtype, what)
+    if _kind(dtype) not in "fc":
+        raise _does_not_fit(lowest if lowest < 0 and (dtype.kind != "i" or highest < 2**63) else highest, dtype, what)
+    for item in items:
+        if item.bit_length() > 1023 or float(item) != item:
+            raise _does_not_fit(item, dtype, what)
+    floats = np.array(items, np.float64)
+    return _checked(floats, _cast(floats, dtype, what), what)
+
+
+def _cast(array: Array, dtype: DType, what: str) -> Array:
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        if not np.can_cast(array.dtype, dtype):
+            for extreme in (int(array.min()), int(array.max())):
+                if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                    raise _does_not_fit(extreme, dtype, what)
+        return array.astype(dtype, order="C")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        if _kind(array.dtype) not in "fc" or _kind(dtype) not in "fc":
+            return _checked(array, result, what)
+        if not np.isfinite(result).all() and (lost := np.isfinite(array) & ~np.isfinite(result)).any():
+            raise _does_not_fit(array[lost][0], dtype, what)
+    return result
+
+
+def _checked(array: Array, result: Array, what: str) -> Array:
+    """`result`, if it equals `array` exactly."""
+    with np.errstate(all="ignore"):
+        # Either test alone can be fooled: the first by promotion to float64, and the second by saturation.
+        lost = (result.real != array) | (result.real.astype(array.dtype) != array)
+    if lost.any():
+        raise _does_not_fit(array[lost][0], result.dtype, what)
+    return result
+
+
+def _does_not_fit(number: Any, dtype: DType, what: str) -> IntegerOverflowError:
+    shown = (
+        f"an integer of {number.bit_length()} bits" if isinstance(number, int) and number.bit_length() > 200 else number
+    )
+    return IntegerOverflowError(
+        f"the {what} must be {dtype.name}, which cannot hold {shown}. Convert them first, or use a wider dtype."
+    )

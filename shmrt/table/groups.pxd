@@ -1,0 +1,16 @@
+from libc.stdint cimport uint64_t
+
+from shmrt.table.layout cimport Block, Generation, Key, Place, Status, Words
+
+
+cdef Words next_group(Generation *generation, Words group, uint64_t hash) noexcept nogil
+cdef uint64_t passers(uint64_t state, uint64_t hash) noexcept nogil
+cdef void prefetch_records(Generation *generation, Words slot) noexcept nogil
+cdef void prefetch_home(Generation *generation, uint64_t hash) noexcept nogil
+cdef void prefetch_beyond_home(Generation *generation, uint64_t hash) noexcept nogil
+cdef Status find(Generation *generation, Key *key, Place *place) noexcept nogil
+cdef size_t probe_block(Generation *generation, Block *block, size_t count, Words words) noexcept nogil
+cdef void bump(Words group) noexcept nogil
+cdef bint claim(Generation *generation, uint64_t hash, Place *place) noexcept nogil
+cdef void publish(uint64_t hash, Place *place) noexcept nogil
+cdef void vacate(Generation *generation, uint64_t hash, Place *place) noexcept nogil

@@ -1,0 +1,454 @@
+# cython: language_level=3, no_gc=True
+# mypy: disable-error-code="attr-defined, arg-type, assignment, has-type, misc"
+"""One process's way into a table's contents: it follows the generations, and drives reads and writes to their end.
+
+Every call holds a reference to the view it works in, so nothing is unmapped under it by growth or by `close`.
+What to allocate, and when, is for the keeper (generations.py) to say.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports import numpy as cnp
+from cython.cimports.cpython.exc import PyErr_CheckSignals
+from cython.cimports.libc.stdint import int64_t, uint8_t, uint16_t, uint64_t
+from cython.cimports.libc.stdlib import free, malloc
+from cython.cimports.libc.string import memset
+from cython.cimports.shmrt.memory.layout import BUSY, Lock, LockResult
+from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, fetch_add, load, store
+from cython.cimports.shmrt.memory.liveness import Attachment
+from cython.cimports.shmrt.memory.lock import acquire, init_lock, release, try_acquire
+from cython.cimports.shmrt.memory.mapping import Mapping
+from cython.cimports.shmrt.table.columns import Codec, Column
+from cython.cimports.shmrt.table.groups import find
+from cython.cimports.shmrt.table.hashing import hash_keys, locate_bytes
+from cython.cimports.shmrt.table.heap import footprint
+from cython.cimports.shmrt.table.layout import (
+    BLOCKED,
+    CROWDED,
+    DAMAGED,
+    DONE,
+    FIRST_SLOT,
+    FULL,
+    HEAP_FULL,
+    IN_RECORD,
+    IN_ROW,
+    IN_SLOT,
+    NO_MEMORY,
+    OUT_OF_IDS,
+    READ_BLOCK,
+    REMOVE,
+    SLOTS,
+    STRIPES,
+    WRITE_BLOCK,
+    Batch,
+    Block,
+    Generation,
+    Header,
+    Key,
+    Operation,
+    Place,
+    Progress,
+    Root,
+    Status,
+    Stripe,
+    Words,
+    fstatvfs,
+    statvfs,
+)
+from cython.cimports.shmrt.table.reading import read
+from cython.cimports.shmrt.table.stripes import (
+    all_stripes,
+    count_entries,
+    count_stripe,
+    lock_stripes,
+    next_id,
+    share_out,
+    unlock_stripes,
+)
+from cython.cimports.shmrt.table.sweeping import migrate, scan
+from cython.cimports.shmrt.table.writing import write
+
+from shmrt.errors import CorruptDataError, IntegerOverflowError, InvalidArgumentError
+
+cnp.import_array()
+
+ROOT_BYTES = cython.sizeof(Root)
+HEADER_BYTES = cython.sizeof(Header)
+STRIPE_BYTES = cython.sizeof(Stripe)
+GROUP_SLOTS = SLOTS
+MOST_STRIPES = STRIPES
+
+_held: set[tuple[int, ...]] = set()  # the root locks that Python code is running under, with process and thread
+
+
+@cython.cclass
+class View:
+    """One generation, as this process maps it."""
+
+    def __init__(self, owner: Store, number: uint64_t, mapping: Mapping, header: Any = None, pin: Any = None) -> None:
+        """`header` lays out a new part; that of an existing one must have been checked. `pin` is only kept alive."""
+        self.attachment, self.mapping, self.pin = owner.attachment, mapping, pin
+        generation: cython.pointer[Generation] = cython.address(self.generation)
+        generation.form, generation.number, generation.seed = owner.form, number, owner.root.seed
+        generation.gate, generation.me = owner.gate, cython.address(owner.attachment.identity)
+        generation.base, generation.header = mapping.base, cython.cast(cython.pointer[Header], mapping.base)
+        if header is not None:
+            generation.header.plan, generation.header.salt, generation.header.span = header
+            generation.header.top, generation.header.reserved = generation.header.plan.heap_start, mapping.size
+        generation.salt = generation.header.salt
+        generation.stripe_count = 1 << generation.header.plan.stripe_bits
+        generation.stripe_shift = 32 - generation.header.plan.stripe_bits
+        generation.stripe_groups = generation.header.plan.stripe_groups
+        generation.group_count = generation.stripe_count * generation.stripe_groups
+        generation.stripes = cython.cast(cython.pointer[Stripe], generation.header + 1)
+        generation.groups = cython.cast(Words, mapping.base + generation.header.plan.heap_start)
+        generation.groups -= generation.group_count * generation.form.group_words
+        if header is not None:
+            share_out(generation, 0)
+
+    def __len__(self) -> cython.Py_ssize_t:
+        return count_entries(cython.address(self.generation))
+
+    @property
+    def number(self) -> int:
+        return self.generation.number
+
+    @property
+    def header(self) -> Any:
+        return self.generation.header[0]
+
+    @property
+    def group_count(self) -> int:
+        return self.generation.group_count
+
+    @property
+    def live_bytes(self) -> int:
+        """Of the heap. It errs on the low side."""
+        live: int64_t = 0
+        stripe: cython.size_t
+        for stripe in range(self.generation.stripe_count):
+            live += self.generation.stripes[stripe].live
+        return max(live, 0)
+
+    @property
+    def next_id(self) -> int:
+        return next_id(cython.address(self.generation))
+
+    def start_ids_at(self, first: Any) -> None:
+        """Only while no other process can write."""
+        self.generation.header.ids = cython.cast(uint64_t, min(first, self.generation.form.id_limit)) << 8
+
+    def set_reserved(self, size: uint64_t) -> None:
+        store(cython.address(self.generation.header.reserved), size, RELEASE)
+
+    def scan(self, cursor: uint64_t, keys: Column, values: Column | None, budget: cython.size_t) -> int:
+        """Fill blank columns from the group `cursor` on, and set their counts. Returns the cursor to go on from."""
+        self.attachment.check()
+        batch: Batch = batch_of(keys, None, values)
+        batch.count = 0
+        with cython.nogil:
+            status: Status = scan(
+                cython.address(self.generation), cython.address(batch), cython.address(cursor), keys.count, budget
+            )
+        _raise_for(status, self.attachment)
+        keys.count = batch.count
+        if values is not None:
+            values.count = batch.count
+        return cursor
+
+
+def header_of(mapping: Mapping) -> Any:
+    """As a dict. The mapping must have `HEADER_BYTES`."""
+    return cython.cast(cython.pointer[Header], mapping.base)[0]
+
+
+@cython.cclass
+class Store:
+    """The live contents of a table, or the draft that will replace them."""
+
+    def __init__(
+        self, attachment: Attachment, keeper: object, keys: Codec, values: Codec | None, is_draft: bool
+    ) -> None:
+        self.attachment, self.keeper = attachment, keeper
+        self.root = cython.cast(cython.pointer[Root], attachment.body)
+        self.gate = cython.address(self.root.draft) if is_draft else cython.address(self.root.live)
+        self.form.key_bytes = keys.width if keys.text is None else 0
+        self.form.key_words = 1 if keys.width <= 8 else 2
+        self.form.spills = keys.text is not None or keys.width > 16
+        self.form.slot_words = self.form.key_words + (values is not None)
+        self.form.group_words = FIRST_SLOT + SLOTS * self.form.slot_words
+        if -self.form.group_words % 8 <= 2:  # cheap to keep groups on cache lines
+            self.form.group_words += -self.form.group_words % 8
+        if values is not None:
+            self.form.value_bytes = values.width if values.text is None else 0
+            self.form.home = IN_RECORD if values.text is not None else IN_ROW if values.width > 8 else IN_SLOT
+            self.form.number, self.form.id_limit = values.number, min(values.highest, (1 << 56) - 2) + 1
+
+    @property
+    def group_bytes(self) -> int:
+        return 8 * self.form.group_words
+
+    @property
+    def heap_bytes_per_entry(self) -> int:
+        """A guess, where lengths vary."""
+        row: cython.size_t = footprint(self.form.value_bytes, True) if self.form.home == IN_ROW else 0
+        return row + (256 if self.form.home == IN_RECORD else 0) + (self.form.key_bytes + 128) * self.form.spills
+
+    @property
+    def part_numbers(self) -> tuple[int, int]:
+        """Of the live contents and of the draft. 0 is none."""
+        return load(cython.address(self.root.live.current), ACQUIRE), load(
+            cython.address(self.root.draft.current), ACQUIRE
+        )
+
+    @property
+    def is_rebuilding(self) -> bool:
+        """Whether some process is, or was when it died."""
+        return load(cython.address(self.root.rebuilding.owner), RELAXED) != 0
+
+    def format(self, seed: uint64_t) -> None:
+        """Lay out a zeroed root."""
+        self.root.seed = seed
+        init_lock(cython.address(self.root.rebuilding))
+        init_lock(cython.address(self.root.replacing))
+        for lock in range(STRIPES + 1):
+            init_lock(cython.address(self.root.live.locks[lock]))
+            init_lock(cython.address(self.root.draft.locks[lock]))
+
+    def draw_part_number(self) -> int:
+        return fetch_add(cython.address(self.root.parts), 1, RELAXED) + 1
+
+    def holding(self, is_replacing: bool, action: Any, wait: bool = True) -> None:
+        """Call `action` under the replacing or the rebuilding lock. Being compiled, this lets go even on Ctrl-C."""
+        lock: cython.pointer[Lock] = (
+            cython.address(self.root.replacing) if is_replacing else cython.address(self.root.rebuilding)
+        )
+        mark = (self.root.seed, is_replacing, os.getpid(), threading.get_ident())
+        result: LockResult = try_acquire(lock, cython.address(self.attachment.identity))
+        while result == BUSY:
+            if not wait:
+                return
+            if mark in _held:
+                raise InvalidArgumentError(
+                    f"{self.attachment.label} is being rebuilt by this very thread, which cannot wait for itself. "
+                    "Do not replace or clear a table from its own stream of batches, or fill it from a signal handler."
+                )
+            PyErr_CheckSignals()
+            self.attachment.check()
+            with cython.nogil:
+                result = acquire(lock, cython.address(self.attachment.identity))
+        try:
+            _held.add(mark)
+            action()
+        finally:
+            _held.discard(mark)
+            release(lock)
+
+    def publish(self, view: View | None) -> None:
+        """Make `view`, or else nothing, the contents. Under the rebuilding lock, or as the draft's only user."""
+        if view is not None:
+            if self.gate.current:
+                view.generation.header.serial = self.current().generation.header.serial + 1
+            view.generation.gate = self.gate
+        store(cython.address(self.gate.current), 0 if view is None else view.generation.number, RELEASE)
+        self.view = view
+
+    def migrate(self, old: View, new: View) -> bool:
+        """Move everything into `new` and publish it, under the rebuilding lock. False if it did not all fit."""
+        progress = cython.declare(Progress)
+        progress.may_sleep, progress.met_death = True, False
+        stripes: uint64_t = all_stripes(cython.address(old.generation))
+        status: Status = BLOCKED
+        while status == BLOCKED:
+            PyErr_CheckSignals()
+            self.attachment.check()
+            with cython.nogil:
+                status = lock_stripes(cython.address(old.generation), stripes, cython.address(progress))
+                if status == DONE:
+                    status = migrate(cython.address(old.generation), cython.address(new.generation))
+                    if status == DONE:
+                        new.generation.header.serial = old.generation.header.serial + 1
+                        store(cython.address(self.gate.current), new.generation.number, RELEASE)
+                    unlock_stripes(cython.address(old.generation), stripes)
+        if status == DONE:
+            self.view = new
+        return status == DONE
+
+    @cython.ccall
+    def current(self) -> View:
+        """The generation that holds the contents now."""
+        while True:
+            self.attachment.check()
+            number: uint64_t = load(cython.address(self.gate.current), ACQUIRE)
+            if self.view is not None and self.view.generation.number == number:
+                return self.view
+            self.view = None
+            self.view = self.keeper.open(self, number)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def is_small(self, batch: cython.pointer[Batch]) -> cython.bint:
+        """Whether it is over sooner than the GIL could be handed to another thread and won back."""
+        size: cython.size_t = batch.count * (32 + self.form.value_bytes) + batch.keys.used
+        return size + (batch.values.used if batch.values else 0) < 1 << 16
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def read(self, batch: cython.pointer[Batch]) -> cython.int:
+        """Look up the whole batch in one generation."""
+        view: View = self.current()
+        if self.is_small(batch):
+            return _raise_for(read(cython.address(view.generation), batch, 0, batch.count), self.attachment)
+        step: cython.size_t = 1024 * READ_BLOCK
+        start: cython.size_t = 0
+        while start < batch.count:
+            with cython.nogil:
+                status: Status = read(cython.address(view.generation), batch, start, min(start + step, batch.count))
+            _raise_for(status, self.attachment)
+            PyErr_CheckSignals()
+            start += step
+        return 0
+
+    @cython.cfunc
+    def write(self, operation: Operation, keys: Column, values: Column, out: Column) -> Progress:
+        batch: Batch = batch_of(keys, values, out)
+        if batch.count > 1 and operation != REMOVE:
+            self.make_room_first(cython.address(batch))
+        progress = cython.declare(Progress)
+        memset(cython.address(progress), 0, cython.sizeof(Progress))
+        progress.operation, progress.may_sleep = operation, not self.is_small(cython.address(batch))
+        size: cython.size_t = min(batch.count, WRITE_BLOCK)
+        progress.firsts = cython.cast(Words, malloc(27 * size + 1))
+        if not progress.firsts:
+            raise MemoryError
+        progress.seconds, progress.hashes = progress.firsts + size, progress.firsts + 2 * size
+        progress.order = cython.cast(cython.pointer[uint16_t], progress.hashes + size)
+        progress.found = cython.cast(cython.pointer[uint8_t], progress.order + size)
+        try:
+            self.run(cython.address(batch), cython.address(progress))
+        finally:
+            free(progress.firsts)
+        if progress.met_death:
+            self.keeper.tidy(self)
+        return progress
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def run(self, batch: cython.pointer[Batch], progress: cython.pointer[Progress]) -> cython.int:
+        while True:
+            view: View = self.current()
+            if progress.may_sleep:
+                with cython.nogil:
+                    status: Status = write(cython.address(view.generation), batch, progress)
+            else:
+                status = write(cython.address(view.generation), batch, progress)
+            if status == DONE:
+                return 0
+            _raise_for(status, self.attachment)
+            PyErr_CheckSignals()
+            progress.may_sleep = True
+            has_begun: cython.bint = progress.start + progress.position > 0
+            if status == FULL:
+                entries = len(view) + 1
+                left: cython.size_t = batch.count - progress.start
+                if left > view.generation.header.plan.limit:  # one doubling may not do: estimate the new keys
+                    sampling = max(int(left).bit_length() - 16, 0)
+                    hashes, _ = self.survey(view, batch, progress.start, sampling)
+                    entries = max(entries, len(view) + self.keeper.fewest_distinct(hashes, sampling))
+                self.keeper.make_room(self, view, entries, 0, False, has_begun)
+            elif status in (HEAP_FULL, CROWDED):
+                wanted: cython.size_t = progress.wanted if status == HEAP_FULL else 0
+                self.keeper.make_room(self, view, 0, wanted, status == CROWDED, has_begun)
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def make_room_first(self, batch: cython.pointer[Batch]) -> cython.int:
+        """If shared memory might run out in mid-batch, get all of it now, so that a refusal changes nothing."""
+        view: View = self.current()
+        generation: cython.pointer[Generation] = cython.address(view.generation)
+        header: cython.pointer[Header] = generation.header
+        row: cython.size_t = footprint(self.form.value_bytes, True) if self.form.home == IN_ROW else 0
+        records: cython.size_t = batch.values.used if batch.values else 0
+        if records and not batch.values.stride:
+            records *= batch.count
+        keys: cython.size_t = batch.keys.used + batch.count * (self.form.key_bytes + 16) * (self.form.key_bytes > 16)
+        heap: cython.size_t = batch.count * row + (records + keys) * 9 // 8
+        has_heap: cython.bint = not heap or header.top + heap <= header.reserved
+        if has_heap and count_stripe(generation, 0) + batch.count <= generation.stripes[0].quota:
+            return 0
+        space = cython.declare(statvfs)
+        slots: cython.double = batch.count * header.plan.heap_start / cython.cast(cython.double, header.plan.limit + 1)
+        if fstatvfs(self.attachment.identity.fd, cython.address(space)) or not space.f_blocks:
+            return 0
+        if 4 * (header.reserved + slots + heap) < space.f_bavail * space.f_frsize:
+            return 0
+        hashes, key_sizes = self.survey(view, batch, 0, 0)
+        _, firsts = np.unique(hashes, return_index=True)
+        heap = len(firsts) * row + int(key_sizes[firsts].sum()) + records * 9 // 8
+        if heap:  # chunks hold some back, and an overwrite needs a spare row
+            heap += heap // 16 + min(batch.count - len(firsts), generation.stripe_count) * row
+        self.keeper.make_room(self, view, len(view) + len(firsts), heap, False, False)
+        return 0
+
+    @cython.cfunc
+    def survey(self, view: View, batch: cython.pointer[Batch], start: cython.size_t, sampling: cython.int) -> Any:
+        """The hashes and heap bytes of the absent keys from `start` on, for one hash in `2 ** sampling`."""
+        generation: cython.pointer[Generation] = cython.address(view.generation)
+        sample: cnp.ndarray = np.empty((batch.count - start, 2), np.uint64)  # most of it is never touched
+        pairs: Words = cython.cast(Words, cnp.PyArray_DATA(sample))
+        mask: uint64_t = ((1 << sampling) - 1) << 10
+        block = cython.declare(Block)
+        key = cython.declare(Key)
+        place = cython.declare(Place)
+        taken: cython.size_t = 0
+        i: cython.size_t
+        with cython.nogil:
+            while start < batch.count:
+                count: cython.size_t = min(batch.count - start, READ_BLOCK)
+                hash_keys(generation, batch.keys, start, count, block.firsts, block.seconds, block.hashes)
+                for i in range(count):
+                    if block.hashes[i] & mask:
+                        continue
+                    key.first, key.second, key.hash = block.firsts[i], block.seconds[i], block.hashes[i]
+                    locate_bytes(generation, batch.keys, start + i, cython.address(key))
+                    if find(generation, cython.address(key), cython.address(place)) != DONE:
+                        pairs[2 * taken] = key.hash
+                        pairs[2 * taken + 1] = footprint(key.length, False) if key.bytes else 0
+                        taken += 1
+                start += count
+        return sample[:taken, 0], sample[:taken, 1]
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def batch_of(keys: Column, values: Column, out: Column) -> Batch:
+    batch = cython.declare(Batch)
+    batch.count, batch.keys = keys.count, cython.address(keys.items)
+    batch.values = cython.address(values.items) if values is not None else cython.NULL
+    batch.out = cython.address(out.items) if out is not None else cython.NULL
+    batch.found, batch.missing, batch.first_missing = cython.NULL, 0, 0
+    return batch
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(-1, check=False)
+def _raise_for(status: Status, attachment: Attachment) -> cython.int:
+    if status == NO_MEMORY:
+        raise MemoryError
+    if status == DAMAGED:
+        raise CorruptDataError(
+            f"{attachment.label} is damaged: an entry points outside it. Unlink it and build it again."
+        )
+    if status == OUT_OF_IDS:
+        raise IntegerOverflowError(
+            f"{attachment.label} has no id left that fits its value_dtype. The keys before this one have theirs; "
+            "for more, use a wider dtype."
+        )
+    return 0
