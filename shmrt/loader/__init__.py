@@ -3,6 +3,7 @@
 sampling, permutation   which samples make up each batch
 seeding                 what the global generators give while a batch is made
 batches, collation      reading and stacking one batch
+gathering, streams      the same for arrays, and for iterable datasets
 pool, worker            the processes, and what happens when one dies
 engine, prefetch        one pass over the data
 loader, readers         what users call

@@ -1,22 +1,19 @@
 """Makes one batch: reads its samples, transforms and collates them, and finds the sample to blame for an exception."""
 
-import math
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmrt.datasets import LMDBArrays, LMDBDataset
 from shmrt.errors import SampleTimeoutError, WorkerDiedError
-from shmrt.loader.collation import IN_PLACE_BYTES, Collator
+from shmrt.loader.collation import Collator
+from shmrt.loader.gathering import Gather
 from shmrt.loader.pool import Casualty
 from shmrt.loader.sampling import Plan, as_indices
 from shmrt.loader.seeding import SavedGlobals, seed_globals
 from shmrt.loader.worker import NO_SAMPLE, POSITION, Desk
-from shmrt.tensor import pytorch
-from shmrt.tensor.blank import Blank
-from shmrt.tensor.dtypes import Array
 from shmrt.tensor.shared_list import SharedList
 
 # Reading these runs none of the user's code, so it needs no seeding.
@@ -31,57 +28,6 @@ class SkippedSample(NamedTuple):
     index: Any
     epoch: int
     reason: str
-
-
-class Gather(Protocol):
-    """Reads a collated batch in one call, with no Python object for each sample."""
-
-    row_bytes: int
-
-    def read(self, indices: Any) -> Any: ...
-
-    def publish(self, desk: Desk, indices: Any) -> None: ...
-
-
-class ArrayGather:
-    """Rows of an array, or of an LMDB of arrays."""
-
-    def __init__(self, source: Any, tensor: bool = False) -> None:
-        self._source, self._tensor = source, tensor
-        self._shape = source.shape if type(source) is LMDBArrays else source.shape[1:]
-        self.row_bytes = math.prod(self._shape) * source.dtype.itemsize
-
-    @staticmethod
-    def suits(dataset: Any) -> bool:
-        return type(dataset) in (np.ndarray, np.memmap, LMDBArrays) and dataset.dtype.kind not in "OT"
-
-    def read(self, indices: Any) -> Any:
-        rows = self._rows(indices, None)
-        return pytorch.from_array(rows) if self._tensor else rows
-
-    def publish(self, desk: Desk, indices: Any) -> None:
-        if len(indices) * self.row_bytes < IN_PLACE_BYTES:
-            desk.put(self.read(indices))
-            return
-        with desk.reserve(Blank((len(indices), *self._shape), self._source.dtype, self._tensor)) as out:
-            self._rows(indices, pytorch.to_array(out) if self._tensor else out)
-
-    def _rows(self, indices: Any, out: Array | None) -> Array:
-        if type(self._source) is LMDBArrays:
-            return self._source.read_batch(indices, out)
-        source, indices = np.asarray(self._source), np.asarray(indices)
-        if not indices.size:
-            return np.empty((0, *self._shape), source.dtype)
-        if indices.ndim != 1 or indices.dtype.kind not in "iu":
-            raise TypeError("only integers can be gathered")
-        if not (source.flags.c_contiguous and source.flags.aligned):  # `take` would copy the whole array first
-            if out is None:
-                return np.ascontiguousarray(source[indices])
-            out[...] = source[indices]
-            return out
-        # With its own bounds check, `take` fills a buffer and copies that.
-        in_bounds = out is not None and -len(source) <= indices.min() and indices.max() < len(source)
-        return source.take(indices, 0, out, "wrap" if in_bounds else "raise")
 
 
 class BatchMaker:

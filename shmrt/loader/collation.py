@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -46,7 +47,7 @@ class Collator:
     def collate(self, samples: Sequence[Any]) -> Any:
         if not len(samples):
             raise InvalidArgumentError("an empty batch cannot be collated: have the batch sampler leave it out.")
-        self._as_tensors = "torch" in sys.modules and any(map(pytorch.is_tensor, _leaves(samples[0])))
+        self._as_tensors = "torch" in sys.modules and _holds_tensor(samples[0])
         return self.column(samples, "sample")
 
     def fill(self, batch: Any, reserved: Any) -> None:
@@ -63,13 +64,10 @@ class Collator:
     def column(self, items: Sequence[Any], path: str) -> Any:
         """Collate one field of every sample; `path` names it in errors."""
         first, kinds = items[0], set(map(type, items))
-
-        def all_are(*classes: Any) -> bool:
-            return all(issubclass(kind, classes) for kind in kinds)
-
+        all_are = partial(issubclass, type(first)) if len(kinds) == 1 else partial(_all_are, kinds)
         if all_are(np.ndarray):
             return self._arrays(items, path)
-        if all_are(*_NUMBERS):
+        if all_are(_NUMBERS):
             numbers = _numbers(items, kinds)
             return self._like_numbers(numbers) if isinstance(first, int | float | complex) else numbers
         if pytorch.is_tensor(first) and all_are(pytorch.torch().Tensor):
@@ -79,7 +77,7 @@ class Collator:
             return {key: self.column([item[key] for item in items], f"{path}[{key!r}]") for key in first}
         if all_are(list):
             kinds = set(map(type, chain.from_iterable(items)))
-            if all_are(*_NUMBERS):
+            if _all_are(kinds, _NUMBERS):
                 return self._number_lists(items, kinds, path)
             return self._fields(items, path) if len(set(map(len, items))) == 1 else list(items)
         if all_are(tuple):
@@ -204,16 +202,21 @@ class Collator:
         return pytorch.from_array(array) if tensor else array
 
 
-def _leaves(sample: Any) -> Iterator[Any]:
+def _holds_tensor(sample: Any) -> bool:
+    if type(sample) in (int, float, str, bytes, np.ndarray, VariableLength):
+        return False
+    if isinstance(sample, tuple | list):
+        return any(map(_holds_tensor, sample))
+    if pytorch.is_tensor(sample):
+        return True
     if isinstance(sample, Mapping):
-        sample = list(sample.values())
-    elif dataclasses.is_dataclass(sample) and not isinstance(sample, VariableLength):
-        sample = [getattr(sample, field.name) for field in dataclasses.fields(sample)]
-    if isinstance(sample, tuple) or (isinstance(sample, list) and not all(isinstance(x, _NUMBERS) for x in sample[:2])):
-        for part in sample:
-            yield from _leaves(part)
-    else:
-        yield sample
+        return any(map(_holds_tensor, sample.values()))
+    is_record = dataclasses.is_dataclass(sample)
+    return is_record and any(_holds_tensor(getattr(sample, field.name)) for field in dataclasses.fields(sample))
+
+
+def _all_are(kinds: set[type], classes: Any) -> bool:
+    return all(issubclass(kind, classes) for kind in kinds)
 
 
 def _numbers(items: Sequence[Any], kinds: set[type]) -> Array:

@@ -16,14 +16,15 @@ from shmrt.loader.worker import BUSY_NANOSECONDS
 # What a pass's `finish` returns for a result that is no batch.
 OMIT, STOP = object(), object()
 
-_PROBE_STEPS = 16  # a pass that begins in this process looks this often whether it waits for the disk
+# A pass that begins in this process moves to workers when two stretches in a row, of this many steps, read the disk.
+_PROBE_STEPS = 8
 
 
 class Engine:
     """What a loader keeps between passes: its settings, its idle workers and its figures.
 
-    Each pass under way has a pool to itself, so that passes may overlap. With `start_inline`, passes run in this
-    process until one finds itself waiting for the disk.
+    Each pass under way has a pool to itself, so that passes may overlap. With `start_inline`, each pass runs in this
+    process until it finds itself waiting for the disk.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Engine:
         start_inline: bool = False,
     ) -> None:
         self.maker, self.workers, self.pacing, self.start_inline = maker, workers, pacing, start_inline
+        self.workers_in_use = 0 if start_inline else workers
         self._context, self._timeout, self._persistent = context, timeout, persistent
         self._idle: list[WorkerPool] = []
         self._pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
@@ -78,7 +80,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         pools = [pool for pool in self._pools if pool.is_usable]
-        workers = 0 if self.start_inline else self.workers
+        workers = self.workers_in_use
         waiting, total = self.waiting_seconds, self.waiting_seconds + self.consumer_seconds
         busy = self._past_nanoseconds + sum(sum(pool.readings(BUSY_NANOSECONDS)) for pool in pools)
         # Workers that keep up leave next to nothing to wait for; without them, the two sides take turns.
@@ -122,7 +124,9 @@ class Pass:
         self._prefetch: Prefetch | None = None
         self._interrupted = False
         self._yielded_at = 0.0
-        self._until_probe, self._disk_reads = _PROBE_STEPS, _disk_reads()
+        self._until_probe = _PROBE_STEPS if engine.workers and engine.start_inline else -1
+        self._disk_reads = (_disk_reads(),) * 2  # at the last two probes
+        engine.workers_in_use = 0
         if engine.workers and not engine.start_inline:
             self._start_workers()
         self._setup_seconds = perf_counter() - began
@@ -178,25 +182,23 @@ class Pass:
 
     def _make_inline(self) -> tuple[int, Any]:
         step, listed = next(self._requests)
-        engine = self._engine
-        if engine.start_inline:
-            self._until_probe -= 1
-            if not self._until_probe:
-                self._probe_disk()
+        self._until_probe -= 1
+        if not self._until_probe:
+            self._probe_disk()
         try:
-            return step, engine.maker.make(self._plan, step, listed)
+            return step, self._engine.maker.make(self._plan, step, listed)
         except Exception as error:
             return step, Raised(error)
 
     def _probe_disk(self) -> None:
-        before, self._disk_reads, self._until_probe = self._disk_reads, _disk_reads(), _PROBE_STEPS
-        if self._disk_reads - before >= _PROBE_STEPS:
-            self._engine.start_inline = False
+        first, second, third = *self._disk_reads, _disk_reads()
+        self._disk_reads, self._until_probe = (second, third), _PROBE_STEPS
+        if first < second < third:
             self._start_workers()
 
     def _start_workers(self) -> None:
         engine = self._engine
-        self._pool = engine.borrow_pool()
+        self._pool, engine.workers_in_use = engine.borrow_pool(), engine.workers
         try:
             self._prefetch = Prefetch(self._pool, engine.pacing, self._plan, self._requests, engine.maker.skip)
         except BaseException:
@@ -217,4 +219,5 @@ def note_skips(skipped: list[SkippedSample], epoch: int, _step: int, result: Any
 
 
 def _disk_reads() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_majflt + usage.ru_inblock

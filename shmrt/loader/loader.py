@@ -13,10 +13,11 @@ from typing import Any, Literal, Self
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.extras import require
 from shmrt.loader.arguments import check_dataset, check_on_error, check_state, whole
-from shmrt.loader.batches import ArrayGather, BatchMaker, SkippedSample
+from shmrt.loader.batches import BatchMaker, SkippedSample
 from shmrt.loader.collation import Collator
 from shmrt.loader.engine import Engine, Pass, note_skips
-from shmrt.loader.pool import context_for, default_workers
+from shmrt.loader.gathering import ArrayGather, ThreadedGather
+from shmrt.loader.pool import context_for, default_workers, usable_cores
 from shmrt.loader.prefetch import PREFETCH_BYTES, Pacing
 from shmrt.loader.sampling import (
     Batching,
@@ -34,7 +35,7 @@ from shmrt.loader.sampling import (
 from shmrt.loader.seeding import derive
 
 STATE_VERSION = 1
-_INLINE_BYTES = 2**19  # up to here, gathering a batch takes less time than receiving it from a worker
+_INLINE_BYTES = 2**24  # a cached batch of up to this size is gathered in under a millisecond, and needs no workers
 
 
 @dataclasses.dataclass
@@ -131,13 +132,16 @@ class Loader:
             (timeout is not None and num_workers == 0, "timeout needs workers, since only they can be stopped"),
         )
         single = batch_size is None
-        gathers = transform is None and collate_fn is None and not single and ArrayGather.suits(dataset)
+        gather = None
+        if transform is None and collate_fn is None and not single and ArrayGather.suits(dataset):
+            gather = ThreadedGather(dataset, usable_cores()) if num_workers is None else ArrayGather(dataset)
+        is_cheap = gather is not None and gather.row_bytes * self._batching.batch_size <= _INLINE_BYTES
         maker = BatchMaker(
             dataset,
             transform=transform,
             collate_fn=collate_fn,
             collator=partial(Collator, pad_value),
-            gather=ArrayGather(dataset) if gathers else None,
+            gather=gather,
             worker_init_fn=worker_init_fn,
             single=single,
             skip=check_on_error(on_error) == "skip",
@@ -149,11 +153,7 @@ class Loader:
             Pacing(whole("prefetch_factor", prefetch_factor, 1), whole("prefetch_bytes", prefetch_bytes, 1), in_order),
             timeout,
             persistent=persistent_workers,
-            start_inline=num_workers is None
-            and timeout is None
-            and worker_init_fn is None
-            and maker.gather is not None
-            and maker.gather.row_bytes * self._batching.batch_size <= _INLINE_BYTES,
+            start_inline=is_cheap and num_workers is None and timeout is None and worker_init_fn is None,
         )
         self._epoch = _Epoch(0)
 
@@ -168,8 +168,8 @@ class Loader:
 
     @property
     def num_workers(self) -> int:
-        """How many workers a pass would use now."""
-        return 0 if self._engine.start_inline else self._engine.workers
+        """How many workers are loading: what was asked for, or else the latest choice."""
+        return self._engine.workers_in_use
 
     @property
     def epoch(self) -> int:

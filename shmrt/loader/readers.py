@@ -12,7 +12,8 @@ from typing import Any, Self
 from shmrt.datasets import LMDBDataset, unpack_records
 from shmrt.errors import ResourceClosedError, WaitTimeoutError
 from shmrt.loader.arguments import check_dataset, whole
-from shmrt.loader.batches import ArrayGather, BatchMaker, blamed
+from shmrt.loader.batches import BatchMaker, blamed
+from shmrt.loader.gathering import ArrayGather
 from shmrt.loader.pool import Casualty, WorkerPool, context_for, default_workers
 from shmrt.loader.sampling import Plan, as_indices
 from shmrt.loader.worker import Desk, Failure

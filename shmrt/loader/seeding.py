@@ -5,7 +5,8 @@ import hashlib
 import random
 import struct
 import sys
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -35,31 +36,39 @@ def seed_globals(seed: int) -> None:
 class SavedGlobals:
     """Leaving the `with` block undoes what it did to the global generators."""
 
-    __slots__ = ("_numpy", "_python", "_torch")
+    __slots__ = ("_python", "_restore_numpy", "_torch")
 
     def __enter__(self) -> None:
         self._python = random.getstate()
-        self._numpy = _numpy_state()
+        self._restore_numpy = _save_numpy()
         torch = sys.modules.get("torch")
         self._torch = None if torch is None else torch.default_generator.get_state()
 
     def __exit__(self, *_: object) -> None:
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        self._restore_numpy()
         if self._torch is not None:
             sys.modules["torch"].default_generator.set_state(self._torch)
 
 
-def _numpy_state() -> Any:
-    """What `np.random.set_state` takes, in a tenth of the time of `get_state`. It moves the generator on."""
+def _save_numpy() -> Callable[[], None]:
+    """Returns what puts the state back. `get_state` and `set_state` would take longer than a cheap batch."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
+        return partial(np.random.set_state, np.random.get_state(legacy=False))
     memory = _memory_of(generator)
-    before = memory.raw
-    normal = np.random.standard_normal()  # normals are made in pairs: a spare one comes without a draw
-    words = _TWISTER.unpack(before)
-    return "MT19937", words[:-1], words[-1], memory.raw == before, normal
+    saved = memory.raw
+    normal = np.random.standard_normal()  # normals are made in pairs, and a spare one comes without a draw
+    if memory.raw == saved:
+        *words, position = _TWISTER.unpack(saved)
+        state: Any = ("MT19937", words, position, True, normal)
+        return partial(np.random.set_state, state)
+
+    def restore() -> None:
+        np.random.set_bit_generator(generator)  # type: ignore[attr-defined]  # drops any spare normal
+        memory.raw = saved
+
+    return restore
 
 
 @lru_cache(maxsize=1)

@@ -324,6 +324,21 @@ def test_gathering_moves_to_workers_once_it_waits_for_the_disk(monkeypatch):
         assert len(loader.stats()["worker_pids"]) == loader.num_workers > 0
 
 
+def test_large_batches_are_gathered_by_threads_here_and_in_a_forked_child():
+    rows = np.random.default_rng(0).integers(0, 255, (12, 2**20), np.uint8)
+    order = epoch_of(Loader(range(12), 5, True, 0, 0))
+
+    def check():
+        loader.set_epoch(0)
+        assert all(np.array_equal(batch, rows[indices]) for batch, indices in zip(loader, order, strict=True))
+
+    with Loader(rows, 5, True, 0) as loader:
+        check()
+        in_child(check)
+    with pytest.raises(IndexError, match="in sample 12"):
+        list(Loader(rows, 4, sampler=[0, 1, 2, 12]))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("slow", ["loader", "consumer"])
 def test_stats_name_the_bottleneck(workers, slow):

@@ -1,0 +1,102 @@
+"""Whole batches in one call, from datasets that are arrays underneath."""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+
+from shmrt.datasets import LMDBArrays
+from shmrt.loader.collation import IN_PLACE_BYTES
+from shmrt.loader.worker import Desk
+from shmrt.tensor import pytorch
+from shmrt.tensor.blank import Blank
+from shmrt.tensor.dtypes import Array
+
+_BYTES_PER_THREAD = 2**20  # less is copied before a thread has woken
+_MOST_THREADS = 4  # enough to use up the memory's bandwidth
+
+
+class Gather(Protocol):
+    """Reads a collated batch in one call, with no Python object for each sample."""
+
+    row_bytes: int
+
+    def read(self, indices: Any) -> Any: ...
+
+    def publish(self, desk: Desk, indices: Any) -> None: ...
+
+
+class ArrayGather:
+    """Rows of an array, or of an LMDB of arrays."""
+
+    def __init__(self, source: Any, tensor: bool = False) -> None:
+        self._source, self._tensor = source, tensor
+        self._shape = source.shape if type(source) is LMDBArrays else source.shape[1:]
+        self.row_bytes = math.prod(self._shape) * source.dtype.itemsize
+
+    @staticmethod
+    def suits(dataset: Any) -> bool:
+        return type(dataset) in (np.ndarray, np.memmap, LMDBArrays) and dataset.dtype.kind not in "OT"
+
+    def read(self, indices: Any) -> Any:
+        rows = self._rows(indices, None)
+        return pytorch.from_array(rows) if self._tensor else rows
+
+    def publish(self, desk: Desk, indices: Any) -> None:
+        if len(indices) * self.row_bytes < IN_PLACE_BYTES:
+            desk.put(self.read(indices))
+            return
+        with desk.reserve(Blank((len(indices), *self._shape), self._source.dtype, self._tensor)) as out:
+            self._rows(indices, pytorch.to_array(out) if self._tensor else out)
+
+    def _rows(self, indices: Any, out: Array | None) -> Array:
+        if type(self._source) is LMDBArrays:
+            return self._source.read_batch(indices, out)
+        source, indices = np.asarray(self._source), np.asarray(indices)
+        if not indices.size:
+            return np.empty((0, *self._shape), source.dtype)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise TypeError("only integers can be gathered")
+        if not (source.flags.c_contiguous and source.flags.aligned):  # `take` would copy the whole array first
+            if out is None:
+                return np.ascontiguousarray(source[indices])
+            out[...] = source[indices]
+            return out
+        # With its own bounds check, `take` fills a buffer and copies that.
+        in_bounds = out is not None and -len(source) <= indices.min() and indices.max() < len(source)
+        return source.take(indices, 0, out, "wrap" if in_bounds else "raise")
+
+
+class ThreadedGather(ArrayGather):
+    """Splits a large batch among the cores when it is read in this process.
+
+    For plain copying that beats workers, whose prefetched batches push one another out of the cache.
+    """
+
+    def __init__(self, source: Any, cores: int) -> None:
+        super().__init__(source)
+        self._threads = min(cores, _MOST_THREADS)
+        self._helpers: dict[int, ThreadPoolExecutor] = {}  # by process, since threads do not survive a fork
+
+    def read(self, indices: Any) -> Any:
+        if (shares := min(self._threads, len(indices) * self.row_bytes // _BYTES_PER_THREAD, len(indices))) < 2:
+            return self._rows(indices, None)
+        if os.getpid() not in self._helpers:
+            self._helpers = {os.getpid(): ThreadPoolExecutor(self._threads - 1, "shmrt-gather")}
+        out = np.empty((len(indices), *self._shape), self._source.dtype)
+        bounds = [len(indices) * share // shares for share in range(shares + 1)]
+        own, *others = ((indices[start:stop], out[start:stop]) for start, stop in pairwise(bounds))
+        helped = [self._helpers[os.getpid()].submit(self._rows, *share) for share in others]
+        self._rows(*own)
+        for future, share in zip(helped, others, strict=True):
+            if future.cancel():  # every other core is busy
+                self._rows(*share)
+            else:
+                future.result()
+        return out
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_helpers": {}}
