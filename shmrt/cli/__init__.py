@@ -1,0 +1,50 @@
+"""The `shmrt` command. Whatever goes wrong ends in one line on stderr and a non-zero exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from shmrt.cli.commands import shmrt_command
+from shmrt.cli.output import plain
+from shmrt.errors import ShmrtError
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run the command line, and end the process."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts a thread for each core
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for number in _ENDING_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _unwind)
+    try:
+        sys.exit(shmrt_command.main(arguments, "shmrt", standalone_mode=False))
+    except click.UsageError as error:
+        _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'shmrt'} --help`.", 2)
+    except (ShmrtError, OSError) as error:
+        _fail(_describe(error), 1)
+    except MemoryError:
+        _fail("out of memory. `shmrt doctor` shows this process's limits.", 1)
+
+
+def _unwind(number: int, _frame: object) -> NoReturn:
+    """End by way of every `with` block, which an impatient second Ctrl-C must not cut short."""
+    for other in _ENDING_SIGNALS:
+        signal.signal(other, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"cannot use {error.filename!r}: {error.strerror}." if error.filename else error.strerror
+    return str(error)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"shmrt: {plain(message)}", file=sys.stderr)
+    sys.exit(status)
