@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import resource
 import shutil
 import tempfile
 import time
@@ -132,7 +133,7 @@ def ten_million():
         yield from random_reads("10M records of 128 B", path, size, count, 200_000, 3)
         with shmrt.LMDBDataset(path) as dataset:
             len(dataset)
-            shared = sum(resource["shared_bytes"] for resource in shmrt.resources("lmdb"))
+            shared = sum(index.shared_bytes for index in shmrt.resources("lmdb"))
             yield Cost("LMDB position index, 10M records of 128 B", f"{shared / count:.1f} B a record")
             pickled = len(pickle.dumps(dataset))
             yield Cost("Pickled LMDB dataset, 10M records", f"{pickled} B", "under 1 KB", pickled < 1000)
@@ -141,6 +142,8 @@ def ten_million():
 @case
 def thousand_files():
     files, each = 1000, 1000
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # py-lmdb keeps a descriptor for each file
     with database(records(128, each)) as path:
         paths = [path] + [shutil.copy(path, Path(path).with_stem(f"{number:04}")) for number in range(1, files)]
         batches, _ = shuffled_batches(files * each, 200_000)
