@@ -58,6 +58,7 @@ def format_board(attachment: Attachment) -> None:
     format_heap(attachment.mapping.base, attachment.body_offset, bottom, attachment.mapping.size)
 
 
+@cython.final
 @cython.cclass
 class Board(Arena):
     def __init__(

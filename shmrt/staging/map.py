@@ -20,13 +20,11 @@ from shmrt.memory.resource import Resource
 from shmrt.memory.waiting import deadline_after
 from shmrt.staging import control, schema
 from shmrt.staging.board import BODY_SIZE, Board, format_board
-from shmrt.staging.requests import SMALLEST, Get, Put, as_key, put_value, take_value
+from shmrt.staging.moves import SMALLEST, Get, HotCalls, Indices, Put, as_key
 from shmrt.tensor.dtypes import DType
 
-Indices = Sequence[int] | Sequence[str] | None
 
-
-class OrderedStagingMap(Resource):
+class OrderedStagingMap(HotCalls, Resource):
     """Values under int64 keys, passed from any number of producers to any number of consumers, smallest key first.
 
     With `dtypes`, a value is a tuple of components (a dict, with `names`) that may be put and taken separately; in
@@ -69,32 +67,6 @@ class OrderedStagingMap(Resource):
         stated = [setting for setting, value in spec.items() if value and (setting, value) != ("producers", 1)]
         naming = Naming(shared_name, container, name, use_node_name_sharing, temporary, if_exists)
         self._open(naming, spec, size=BODY_SIZE, stated=stated, memfd=backing == "memfd")
-
-    def put(self, key: int, value: Any, indices: Indices = None, timeout: float | None = None) -> None:
-        """Copy `value` in under a new key, waiting for room. It is published when this returns.
-
-        With `indices`, or a dict with only some names, it adds those components; the entry appears once it has all.
-        """
-        if self._is_free_form and indices is None:
-            put_value(self._board or self._closed(), key, value, timeout)
-        else:
-            self._put(key, value, indices).start(timeout)
-
-    def take(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
-        """Wait for `key`, remove it (or the components in `indices`), and return its value.
-
-        The arrays are writable, are not copied unless tiny, and stay intact for as long as they are kept.
-        """
-        if self._is_free_form and indices is None:
-            return take_value(self._board or self._closed(), key, timeout)
-        return self._value(self._get(key, indices, "take").start(timeout).parcels)
-
-    def take_smallest(self, indices: Indices = None, timeout: float | None = None) -> tuple[int, Any]:
-        """Wait for any entry that has the components, and `take` the one with the smallest key. Returns both."""
-        if self._is_free_form and indices is None:
-            return take_value(self._board or self._closed(), SMALLEST, timeout)
-        request = self._get(SMALLEST, indices, "take").start(timeout)
-        return request.key, self._value(request.parcels)
 
     def peek(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
         """Wait for `key`, and return a copy of its value."""
@@ -166,38 +138,38 @@ class OrderedStagingMap(Resource):
 
     def __len__(self) -> int:
         """The number of complete entries that can be taken now."""
-        return control.count(self._board or self._closed(), complete=True)
+        return control.count(self._open_board(), complete=True)
 
     def __contains__(self, key: int) -> bool:
-        return control.contains(self._board or self._closed(), as_key(key))
+        return control.contains(self._open_board(), as_key(key))
 
     def keys(self) -> list[int]:
         """The keys of the complete entries, in order."""
-        return control.keys(self._board or self._closed())
+        return control.keys(self._open_board())
 
     def incomplete_size(self) -> int:
         """The number of keys that still lack components."""
-        return control.count(self._board or self._closed(), complete=False)
+        return control.count(self._open_board(), complete=False)
 
     def clear(self) -> None:
         """Drop every entry, and give spare memory back. Open reservations go ahead; open claims do not come back."""
-        control.clear(self._writable_board())
+        control.clear(self._open_board(to_write=True))
 
     def skip(self, key: int) -> None:
         """Declare that `key` will not come, dropping it if it is there. `in_sequence` passes over it."""
-        if not control.skip(self._writable_board(), as_key(key)):
+        if not control.skip(self._open_board(to_write=True), as_key(key)):
             raise DuplicateKeyError(f"key {key} is reserved or claimed just now, so it cannot be skipped.")
 
     def finish(self) -> None:
         """Say that one producer is done. After `producers` calls, consumers drain the map and stop."""
-        control.finish(self._writable_board())
+        control.finish(self._open_board(to_write=True))
 
     def abort(self, error: BaseException | str = "no reason was given") -> None:
         """Make every put and take, now and later, raise `StagingAbortedError` with the text of `error`."""
         text = str(error)
         if isinstance(error, BaseException):
             text = "".join([*traceback.format_exception_only(error), *traceback.format_tb(error.__traceback__, -8)])
-        control.abort(self._writable_board(), text.rstrip().encode(errors="backslashreplace"))
+        control.abort(self._open_board(to_write=True), text.rstrip().encode(errors="backslashreplace"))
 
     @property
     def dtypes(self) -> tuple[DType, ...] | None:
@@ -224,44 +196,44 @@ class OrderedStagingMap(Resource):
         return self._spec["producers"]
 
     def _put(self, key: int, value: Any, indices: Indices, *, reserve: bool = False) -> Put:
-        parcels = self._schema.pack(value, indices)
+        parcels = tuple(self._schema.pack(value, indices))
         if reserve and len(parcels) != len(self._schema.select(None)):
             raise InvalidArgumentError("a reservation fills in a whole entry: give every component.")
-        return Put(self._board or self._closed(), key, parcels, reserve=reserve)
+        return Put(self._open_board(), key, parcels, reserve=reserve)
 
     def _get(self, key: object, indices: Indices, mode: str) -> Get:
-        return Get(self._board or self._closed(), key, self._schema.select(indices), mode)
+        return Get(self._open_board(), key, self._schema.select(indices), mode)
 
-    def _value(self, parcels: list[Any]) -> Any:
+    def _value(self, parcels: Sequence[Any]) -> Any:
         return self._schema.assemble(parcels, [parcel.unpack() for parcel in parcels])
 
-    def _writable_board(self) -> Board:
-        self._check_writable()
-        return self._board or self._closed()
-
-    def _closed(self) -> Any:
+    def _open_board(self, *, to_write: bool = False) -> Any:
+        board = self._board
         self._check()
+        if to_write:
+            self._check_writable()
+        return board
 
     def _format(self) -> None:
         format_board(self._segment.attachment)
 
     def _bind(self) -> None:
-        self._is_free_form = self._spec["dtypes"] is None
-        self._schema = schema.FreeForm() if self._is_free_form else schema.Declared(self._spec)
+        self._schema = schema.FreeForm() if self._spec["dtypes"] is None else schema.Declared(self._spec)
         components = len(self._schema.select(None))
         self._board: Board | None = Board(
             self._segment.attachment, components, self.capacity, self.memory_limit, self.producers, self._readonly
         )
+        self._direct = None if self.dtypes else self._board
 
     def _depart(self, *, failed: bool) -> None:
         if self._board:
             control.depart(self._board, failed=failed)
 
     def _unbind(self) -> None:
-        self._board = None
+        self._board = self._direct = None
 
     def _stats(self) -> dict[str, Any]:
-        return control.census(self._board or self._closed(), timeout=1.0)
+        return control.census(self._open_board(), timeout=1.0)
 
 
 class _Claim(AbstractContextManager[Any]):
@@ -297,7 +269,7 @@ class _Claim(AbstractContextManager[Any]):
 class _Reservation(_Claim):
     def _view(self, request: Any) -> Any:
         self._arrays: list[Any] = []
-        values = [parcel.unpack_in_place(self._arrays) for parcel in request.parcels]
+        values = [parcel.unpack(self._arrays) for parcel in request.parcels]
         return self._staging._schema.assemble(request.parcels, values)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:

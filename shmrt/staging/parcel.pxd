@@ -1,6 +1,7 @@
 from libc.stdint cimport uint64_t
 
 from shmrt.memory.lease cimport Lease
+from shmrt.staging.layout cimport Extent
 
 
 cdef class Parcel(Lease):
@@ -9,11 +10,11 @@ cdef class Parcel(Lease):
     cdef uint64_t needs
     cdef bint is_quick
     cdef bytes structure
-    cdef list arrays
+    cdef tuple arrays
 
     cdef int fill(self) except -1
-    cdef list views(self, bint in_place)
-    cpdef object unpack(self)
+    cdef object view(self, Extent *extent)
+    cpdef object unpack(self, list in_place=*)
 
 
 cpdef Parcel pack(object value, int index=*)

@@ -44,6 +44,7 @@ MAX_ENTRY = cython.declare(uint64_t, 1 << 42)
 MAX_STRUCTURE = cython.declare(uint64_t, 1 << 31)
 
 
+@cython.final
 @cython.cclass
 class Parcel(Lease):
     """One component of an entry, numbered `index`. From `pack`, it wants a block of `needs` bytes to `fill`."""
@@ -75,35 +76,36 @@ class Parcel(Lease):
         return 0
 
     @cython.cfunc
-    def views(self, in_place: cython.bint) -> list[Any]:
-        manifest = cython.cast(cython.pointer[Manifest], self.data + cython.sizeof(Node))
-        extent = cython.cast(cython.pointer[Extent], manifest + 1)
-        views = []
-        for _ in range(manifest.arrays):
-            view: ndarray = _view(self.data, extent)
-            size: uint64_t = PyArray_NBYTES(view)
-            if in_place or size > min(self.size // 16, SIDE_ARRAY) or manifest.arrays == 1:
-                set_array_base(view, self)
-            else:  # labels kept from every batch must not pin every batch's images
-                view = PyArray_Copy(view)
-            if self.readonly:
-                PyArray_CLEARFLAGS(view, NPY_ARRAY_WRITEABLE)
-            views.append(view)
-            extent = _next(extent)
-        self.structure = PyBytes_FromStringAndSize(cython.cast(cython.p_char, extent), manifest.structure_bytes)
-        return views
+    def view(self, extent: cython.pointer[Extent]) -> object:
+        view: ndarray = _view(self.data, extent)
+        set_array_base(view, self)
+        if self.readonly:
+            PyArray_CLEARFLAGS(view, NPY_ARRAY_WRITEABLE)
+        return view
 
     @cython.ccall
-    def unpack(self) -> object:
-        """The value, with its arrays as views of the block."""
-        views: list[Any] = self.views(False)
-        return unflatten(self.structure, views) if self.structure else views[0]
+    def unpack(self, in_place: list[Any] | None = None) -> object:
+        """The value, with its arrays as views of the block.
 
-    def unpack_in_place(self, tracked: list[Any]) -> Any:
-        """The same with no array copied, however small. Adds the views to `tracked`."""
-        views: list[Any] = self.views(True)
-        tracked += views
-        return unflatten(self.structure, views) if self.structure else views[0]
+        Arrays that are small beside the rest are copied, so that labels kept from every batch do not pin the images.
+        With `in_place` none is, and the views are added to that list.
+        """
+        manifest = cython.cast(cython.pointer[Manifest], self.data + cython.sizeof(Node))
+        extent = cython.cast(cython.pointer[Extent], manifest + 1)
+        if not manifest.structure_bytes:
+            return self.view(extent)
+        views: list[Any] = []
+        for _ in range(manifest.arrays):
+            view: ndarray = self.view(extent)
+            if in_place is not None:
+                in_place.append(view)
+            elif cython.cast(uint64_t, PyArray_NBYTES(view)) <= min(self.size // 16, SIDE_ARRAY):
+                view = PyArray_Copy(view)
+                if self.readonly:
+                    PyArray_CLEARFLAGS(view, NPY_ARRAY_WRITEABLE)
+            views.append(view)
+            extent = _next(extent)
+        return unflatten(PyBytes_FromStringAndSize(cython.cast(cython.p_char, extent), manifest.structure_bytes), views)
 
     def copied(self) -> Any:
         """The same contents in private memory."""
@@ -120,10 +122,10 @@ def pack(value: object, index: cython.int = 0) -> Parcel:
     """Measure a value. Nothing is copied yet."""
     parcel: Parcel = empty_parcel(index)
     if _is_bare_array(value):
-        parcel.structure, parcel.arrays, parcel.nbytes = b"", [value], PyArray_NBYTES(value)
+        parcel.structure, parcel.arrays, parcel.nbytes = b"", (value,), PyArray_NBYTES(value)
     else:
-        parcel.structure, parcel.arrays, nbytes = flatten(value)
-        parcel.nbytes = min(nbytes, MAX_ENTRY + 1)
+        parcel.structure, arrays, nbytes = flatten(value)
+        parcel.arrays, parcel.nbytes = tuple(arrays), min(nbytes, MAX_ENTRY + 1)
     if parcel.nbytes > MAX_ENTRY or cython.cast(uint64_t, len(parcel.structure)) > MAX_STRUCTURE:
         raise InvalidArgumentError(
             f"an entry holds at most {MAX_ENTRY:,} bytes, and {MAX_STRUCTURE:,} outside arrays. Split this one."

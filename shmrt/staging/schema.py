@@ -95,7 +95,7 @@ class FreeForm:
     def blanks(self, shapes: Any, dtypes: Any) -> Any:
         return blanks(shapes, dtypes)
 
-    def assemble(self, parcels: list[Parcel], values: list[Any]) -> Any:
+    def assemble(self, parcels: Sequence[Parcel], values: list[Any]) -> Any:
         return values[0]
 
 
@@ -169,7 +169,7 @@ class Declared:
             raise InvalidArgumentError(f"reserve fills in a whole entry: give all {len(self._all)} shapes.")
         return value
 
-    def assemble(self, parcels: list[Parcel], values: list[Any]) -> Any:
+    def assemble(self, parcels: Sequence[Parcel], values: list[Any]) -> Any:
         if self.names:
             return {self.names[parcel.index]: value for parcel, value in zip(parcels, values, strict=True)}
         return tuple(values)

@@ -25,12 +25,18 @@ def until_dead(action):
         child.receive()
 
 
+def value_for(staging, key):
+    return [payload(key, SIZE)] * len(staging.dtypes) if staging.dtypes else payload(key, SIZE)
+
+
 def drain(staging):
     """Empty the map, check that it still works and has all its memory back, and return the keys that it had."""
     found = staging.keys()
-    staging.put(99, (staging.dtypes and [payload(99, SIZE)] * len(staging.dtypes)) or payload(99, SIZE), timeout=0)
+    staging.put(99, value_for(staging, 99), timeout=0)
     for key in [*found, 99]:
-        assert staging.take_smallest(timeout=0)[0] == key if key == 99 else (np.array(staging.take(key)) == key).all()
+        smallest, value = staging.take_smallest(timeout=0)
+        assert smallest == key and (np.array(value) == key).all()
+    del value
     staging.clear()
     stats = staging.stats()
     assert (stats["size"], stats["held"], stats["bytes"], stats["waiters"]) == (0, 0, 0, [])
@@ -43,48 +49,63 @@ def warm(staging):
     with contextlib.suppress(TimeoutError):
         staging.take(-1, timeout=0)
     with contextlib.suppress(shmrt.DuplicateKeyError):
-        staging.put(1, (staging.dtypes and [payload(1, SIZE)] * len(staging.dtypes)) or 0)
+        staging.put(1, value_for(staging, 1))
 
 
-def reserve(staging):
-    with staging.reserve(2, (SIZE,), "int64") as array:
-        array[:] = 2
+def entered(block):
+    value = block.__enter__()
+    if isinstance(value, np.ndarray):
+        value[:] = 2
+    return block, value
 
 
-def claim(staging):
-    with staging.claim(3):
-        pass
+def leave(kind):
+    return lambda opened: opened[0].__exit__(kind, None, None)
+
+
+def reservation(staging):
+    return staging.reserve(2, (SIZE,), "int64")
 
 
 SMALL, LARGE = payload(2, 4), payload(2, SIZE)
+# What to set up, the action on that, and the keys that are there once the finished child has been killed.
 PROTOCOLS = {
-    "tiny put": (lambda staging: staging.put(2, SMALL), [1, 2, 3]),
-    "put": (lambda staging: staging.put(2, LARGE), [1, 2, 3]),
-    "take and release": (lambda staging: staging.take(3).size, [1]),
-    "reserve": (reserve, [1, 2, 3]),
-    "claim": (claim, [1]),
-    "skip": (lambda staging: staging.skip(3), [1]),
+    "tiny put": (lambda staging: staging, lambda staging: staging.put(2, SMALL), [1, 2, 3]),
+    "put": (lambda staging: staging, lambda staging: staging.put(2, LARGE), [1, 2, 3]),
+    "take and release": (lambda staging: staging, lambda staging: staging.take(3).size, [1]),
+    "skip": (lambda staging: staging, lambda staging: staging.skip(3), [1]),
+    "reserve": (lambda staging: reservation(staging)._request, lambda request: request.start(None), [1, 3]),
+    "publish": (lambda staging: entered(reservation(staging)), leave(None), [1, 2, 3]),
+    "cancel": (lambda staging: entered(reservation(staging)), leave(ValueError), [1, 3]),
+    "claim": (lambda staging: staging.claim(3)._request, lambda request: request.start(None), [1, 3]),
+    "acknowledge": (lambda staging: entered(staging.claim(3)), leave(None), [1]),
+    "put back": (lambda staging: entered(staging.claim(3)), leave(ValueError), [1, 3]),
 }
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_death_at_each_write(staging, protocol):
-    action, after = PROTOCOLS[protocol]
+    prepare, action, after = PROTOCOLS[protocol]
     outcomes = []
-    for death in at_each_write(stride=3 if protocol in ("reserve", "claim") else 1):
+    for death in at_each_write():
         staging.put(1, payload(1, SIZE))
         staging.put(3, payload(3, SIZE))
-        death.during(lambda _: action(staging), prepare=lambda: warm(staging))
+        death.during(action, prepare=lambda: (warm(staging), prepare(staging))[1])
         outcomes.append(drain(staging))
     assert outcomes[0] == [1, 3] and outcomes[-1] == after
     assert all(outcome in ([1, 3], after) for outcome in outcomes)
 
 
 def test_death_in_a_put_of_several_components(make):
-    staging, parts = make(["int64"] * 2), (LARGE, LARGE)
-    for death in at_each_write(stride=7):
+    staging = make(["int64"] * 2)
+
+    def prepare():
+        warm(staging)
+        return staging._put(2, (LARGE, LARGE), None)
+
+    for death in at_each_write(stride=2):
         staging.put(1, [payload(1, SIZE)] * 2)
-        finished = death.during(lambda _: staging.put(2, parts), prepare=lambda: warm(staging))
+        finished = death.during(lambda request: request.start(None), prepare)
         assert staging.incomplete_size() == 0
         assert drain(staging) in ([[1, 2]] if finished else [[1], [1, 2]])
 
@@ -96,7 +117,7 @@ def test_death_while_repairing_an_earlier_death(staging):
         with death.stopped_during(lambda _: staging.put(2, SMALL), prepare=lambda: warm(staging)):
             return shmrt.staging.control.glance(staging._board)["size"] == 3  # counted, but not yet committed
 
-    for first in at_each_write(stride=2):
+    for first in at_each_write(stride=2, always=True):
         if start(first):
             break
         drain(staging)

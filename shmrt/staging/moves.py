@@ -1,0 +1,367 @@
+# cython: language_level=3, no_gc=True
+# mypy: disable-error-code="attr-defined, has-type"
+"""The two kinds of request, `Put` and `Get`, and the three calls that are too hot to pass through Python."""
+
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import cython
+from cython.cimports.cpython.number import PyNumber_Index
+from cython.cimports.libc.stdint import INT64_MAX, INT64_MIN, int64_t, uint64_t
+from cython.cimports.shmrt.memory.libc import RELAXED, load
+from cython.cimports.shmrt.memory.liveness import is_alive
+from cython.cimports.shmrt.staging.board import Board
+from cython.cimports.shmrt.staging.layout import (
+    CLAIMED,
+    COMPONENT,
+    CONSUMER,
+    HELD,
+    MARKS,
+    PARTIAL,
+    PRODUCER,
+    READY,
+    RESERVED,
+    SKIPPED,
+    WANT_ANY,
+    WANT_KEY,
+    WANT_ROOM,
+    Head,
+    Node,
+)
+from cython.cimports.shmrt.staging.parcel import Parcel, empty_parcel, pack
+from cython.cimports.shmrt.staging.request import FILL, GROW, WAIT, Request
+from cython.cimports.shmrt.staging.shelf import at_least, following
+
+from shmrt.staging import refusals
+
+TINY = cython.declare(uint64_t, 1024)  # a block up to this size is cheaper to copy than to lease
+MAX_DEATHS = cython.declare(uint64_t, 3)
+
+_SMALLEST = cython.declare(object, object())
+SMALLEST = _SMALLEST
+
+# Behind aliases, Cython leaves these to be checked where the messages are better.
+Key = SupportsIndex
+Indices = Sequence[int] | Sequence[str] | None
+Seconds = float | None
+
+
+@cython.final
+@cython.cclass
+class Put(Request):
+    is_filled: cython.bint
+
+    def __init__(self, board: Board, key: object, parcels: tuple[Any, ...], *, reserve: bool = False) -> None:
+        self.prepare(board, key, parcels)
+        self.holds = reserve
+
+    @cython.cfunc
+    def prepare(self, board: Board, key: object, parcels: tuple[Any, ...]) -> object:
+        self.board, self.key, self.parcels = board, as_key(key), parcels
+        self.role, self.waits_on = PRODUCER, WANT_ROOM
+        parcel: Parcel
+        for parcel in parcels:
+            self.nbytes += parcel.nbytes
+        return None
+
+    @cython.cfunc
+    def attempt(self) -> object:
+        board: Board = self.board
+        if board.head().aborted:
+            return refusals.aborted
+        if board.is_finished():
+            return refusals.put_after_finish
+        if board.find(READY, self.key) or board.find(HELD, self.key):
+            return refusals.duplicate_key
+        mark: uint64_t = board.find(MARKS, self.key)
+        if mark and board.node(mark).state == SKIPPED:
+            return refusals.put_after_skip
+        entry: uint64_t = board.find(PARTIAL, self.key)
+        present: cython.int = len(self.parcels)
+        total: uint64_t = self.nbytes
+        parcel: Parcel
+        if entry:
+            for parcel in self.parcels:
+                if board.table(entry)[parcel.index]:
+                    return refusals.duplicate_component
+            present += _count_components(board, entry)
+            total += board.node(entry).nbytes
+        if board.memory_limit and total > board.memory_limit:
+            self.nbytes = total
+            return refusals.too_large
+        if not self.is_admitted(entry, present == board.components):
+            return WAIT
+        if not self.is_filled:
+            verdict = self.lease_blocks()
+            if verdict is not None:
+                return verdict
+        entry = self.link(entry)
+        if not entry:
+            return GROW
+        if mark:
+            board.discard(mark)
+        if self.holds:
+            self.hold(entry, RESERVED)
+        elif present == board.components:
+            board.publish(entry)
+        elif present == len(self.parcels):
+            board.move(entry, PARTIAL)
+        return None
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def is_admitted(self, begun: uint64_t, completes: cython.bint) -> cython.bint:
+        board: Board = self.board
+        if board.has_room(completes, self.nbytes):
+            return True
+        if begun and not board.count(READY) and not board.count(HELD):
+            return True  # incomplete entries fill the map, and only completing one can ever make room
+        waiter: uint64_t = board.find(WANT_KEY, self.key)
+        while waiter and board.node(waiter).key == self.key:
+            holder: uint64_t = load(cython.address(board.node(waiter).holder), RELAXED)
+            if holder and is_alive(cython.address(board.attachment.identity), holder):
+                return True
+            waiter = following(board, waiter)
+        return False
+
+    @cython.cfunc
+    def lease_blocks(self) -> object:
+        board: Board = self.board
+        is_quick: cython.bint = True
+        parcel: Parcel
+        for parcel in self.parcels:
+            is_quick &= parcel.is_quick
+            if not parcel.block:
+                self.needs = parcel.needs
+                offset: uint64_t = board.allocate(parcel.needs)
+                if not offset:
+                    return GROW
+                parcel.hold(board, offset, cython.address(board.node(offset).block.maker))
+                if board.components > 1:
+                    board.commit()
+        return self.fill() if is_quick else FILL
+
+    @cython.cfunc
+    def fill(self) -> object:
+        parcel: Parcel
+        for parcel in self.parcels:
+            parcel.fill()
+        self.is_filled = True
+        return None
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def link(self, entry: uint64_t) -> uint64_t:
+        """Make the filled blocks part of the entry, which is new if 0. Returns it, or 0 if the arena needs room."""
+        board: Board = self.board
+        if board.components > 1 and not entry:
+            self.needs = cython.sizeof(Node) + board.components * cython.sizeof(uint64_t)
+            entry = board.new_node(self.key, self.needs - cython.sizeof(Node))
+            if not entry:
+                return 0
+        parcel: Parcel
+        for parcel in self.parcels:
+            offset: uint64_t = parcel.block
+            node: cython.pointer[Node] = board.node(offset)
+            node.key, node.nbytes, node.state, node.deaths = self.key, 0, 0, 0
+            board.move(offset, COMPONENT)
+            if board.components > 1:
+                node.nbytes = parcel.nbytes
+                board.write(board.table(entry) + parcel.index, offset)
+            else:
+                entry = offset
+            if not self.holds:
+                parcel.end()
+        board.charge(entry, self.nbytes)
+        return entry
+
+
+@cython.final
+@cython.cclass
+class Get(Request):
+    is_keyed = cython.declare(cython.bint, visibility="readonly")
+    wanted: uint64_t  # one bit for each component
+
+    def __init__(self, board: Board, key: object, indices: tuple[int, ...], mode: str) -> None:
+        """`key` is `SMALLEST` or an integer, and `mode` is "take", "claim" or "peek"."""
+        self.prepare(board, key, tuple([empty_parcel(index) for index in indices]))
+        self.holds = mode == "claim"
+        if mode == "peek":
+            self.role = 0
+        parcel: Parcel
+        for parcel in self.parcels:
+            parcel.readonly = self.holds
+            self.wanted |= cython.cast(uint64_t, 1) << parcel.index
+
+    @cython.cfunc
+    def prepare(self, board: Board, key: object, parcels: tuple[Any, ...]) -> object:
+        self.board, self.parcels, self.role, self.is_keyed = board, parcels, CONSUMER, key is not _SMALLEST
+        self.key = as_key(key) if self.is_keyed else 0
+        self.waits_on = WANT_KEY if self.is_keyed else WANT_ANY
+        return None
+
+    @cython.cfunc
+    def attempt(self) -> object:
+        board: Board = self.board
+        if board.head().aborted:
+            return refusals.aborted
+        entry: uint64_t = board.find(READY, self.key) if self.is_keyed else self.smallest()
+        if not entry:
+            return self.miss()
+        if not self.has_components(entry):
+            return refusals.component_taken
+        if not self.receive(entry):
+            return refusals.no_private_memory
+        self.key = board.node(entry).key
+        if not self.role:
+            return None
+        is_poisoned: cython.bint = board.node(entry).deaths >= MAX_DEATHS
+        if self.holds and not is_poisoned:
+            self.hold(entry, CLAIMED)
+        else:
+            self.consume(entry)
+        mark: uint64_t = board.head().shelves[MARKS].first
+        if mark and not self.is_keyed and board.node(mark).key < self.key:
+            board.discard(mark)  # this consumer has no use for marks, so they would pile up
+        return refusals.poisoned if is_poisoned else None
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def has_components(self, entry: uint64_t) -> cython.bint:
+        parcel: Parcel
+        if self.board.components > 1:
+            for parcel in self.parcels:
+                if not self.board.table(entry)[parcel.index]:
+                    return False
+        return True
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def smallest(self) -> uint64_t:
+        """The first entry that still has the wanted components. Those passed over last time are not looked at again."""
+        board: Board = self.board
+        head: cython.pointer[Head] = board.head()
+        entry: uint64_t = head.shelves[READY].first
+        if board.components == 1:
+            return entry
+        if board.passed_components == self.wanted and board.passed_disorder == head.disorder:
+            entry = at_least(board, head.shelves + READY, board.passed_key)
+        while entry and not self.has_components(entry):
+            board.passed_components, board.passed_disorder = self.wanted, head.disorder
+            board.passed_key = board.node(entry).key
+            entry = following(board, entry)
+        return entry
+
+    @cython.cfunc
+    def miss(self) -> object:
+        board: Board = self.board
+        mark: uint64_t = board.find(MARKS, self.key) if self.is_keyed else 0
+        if mark:
+            verdict = refusals.skipped if board.node(mark).state == SKIPPED else refusals.lost
+            if self.role:
+                board.discard(mark)
+            return verdict
+        if board.is_finished() and not (board.find(HELD, self.key) if self.is_keyed else board.count(HELD)):
+            return refusals.finished
+        return WAIT
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def receive(self, entry: uint64_t) -> cython.bint:
+        """Lease each component, or copy it if it is tiny or an earlier reader still has it in view."""
+        board: Board = self.board
+        parcel: Parcel
+        node: cython.pointer[Node]
+        for parcel in self.parcels:
+            node = board.node(_component(board, entry, parcel.index))
+            must_copy: cython.bint = node.block.size <= TINY or node.block.reader
+            if must_copy and not parcel.copy(cython.cast(cython.p_char, node), node.block.size):
+                return False
+        for parcel in self.parcels:
+            if not parcel.data:
+                offset: uint64_t = _component(board, entry, parcel.index)
+                parcel.hold(board, offset, cython.address(board.node(offset).block.reader))
+        return True
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def consume(self, entry: uint64_t) -> cython.void:
+        board: Board = self.board
+        parcel: Parcel
+        if board.components == 1 or _count_components(board, entry) == len(self.parcels):
+            board.drop(entry)
+        else:
+            for parcel in self.parcels:
+                board.drop_component(entry, parcel.index)
+        board.announce_room()
+
+
+@cython.cclass
+class HotCalls:
+    """The base of `OrderedStagingMap`. `_direct` is the board if values need no schema, and else the subclass helps."""
+
+    _direct = cython.declare(Board, visibility="public")
+
+    def put(self, key: Key, value: Any, indices: Indices = None, timeout: Seconds = None) -> None:
+        """Copy `value` in under a new key, waiting for room. It is published when this returns.
+
+        With `indices`, or a dict with only some names, it adds those components; the entry appears once it has all.
+        """
+        if self._direct is None or indices is not None:
+            self._put(key, value, indices).start(timeout)
+        else:
+            request: Put = Put.__new__(Put)
+            request.prepare(self._direct, key, (pack(value),))
+            request.run(timeout)
+
+    def take(self, key: Key, indices: Indices = None, timeout: Seconds = None) -> Any:
+        """Wait for `key`, remove it (or the components in `indices`), and return its value.
+
+        The arrays are writable, are not copied unless small, and stay intact for as long as they are kept.
+        """
+        return self._take(key, indices, timeout, False)
+
+    def take_smallest(self, indices: Indices = None, timeout: Seconds = None) -> tuple[int, Any]:
+        """Wait for any entry that has the components, and `take` the one with the smallest key. Returns both."""
+        return self._take(_SMALLEST, indices, timeout, True)
+
+    @cython.cfunc
+    def _take(self, key: object, indices: object, timeout: object, with_key: cython.bint) -> object:
+        request: Get
+        if self._direct is None or indices is not None:
+            request = self._get(key, indices, "take").start(timeout)
+            value = self._value(request.parcels)
+        else:
+            parcel: Parcel = empty_parcel(0)
+            request = Get.__new__(Get)
+            request.prepare(self._direct, key, (parcel,))
+            request.run(timeout)
+            value = parcel.unpack()
+        return (request.key, value) if with_key else value
+
+
+@cython.ccall
+def as_key(key: object) -> int64_t:
+    try:
+        return PyNumber_Index(key)
+    except (TypeError, OverflowError):
+        raise refusals.bad_key(key, INT64_MIN, INT64_MAX) from None
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _component(board: Board, entry: uint64_t, index: cython.int) -> uint64_t:
+    return board.table(entry)[index] if board.components > 1 else entry
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _count_components(board: Board, entry: uint64_t) -> cython.int:
+    count: cython.int = 0
+    index: cython.int
+    for index in range(board.components):
+        count += board.table(entry)[index] != 0
+    return count
+
+
