@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks import report
 from benchmarks.harness import CASES, Cost, Speed
 
-PARTS = ("table", "staging", "tensor", "datasets", "loader", "snapshot", "cluster")
+PARTS = ("table", "staging", "tensor", "datasets", "loader", "snapshot", "cluster", "cli", "startup")
 
 
 def cases_of(selection: str) -> list[str]:

@@ -6,8 +6,8 @@ first array after a warm-up to its last.
 """
 
 import ctypes
+import functools
 import heapq
-import itertools
 import multiprocessing
 import os
 import time
@@ -115,7 +115,9 @@ class Iceoryx2:
     def sender(self):
         import iceoryx2 as iox2
 
-        builder = self.service().publisher_builder().backpressure_strategy(iox2.BackpressureStrategy.RetryUntilDelivered)
+        builder = (
+            self.service().publisher_builder().backpressure_strategy(iox2.BackpressureStrategy.RetryUntilDelivered)
+        )
         publisher, size = builder.create(), self.example.nbytes
         self.publishing.set()
         address, memmove = self.example.ctypes.data, ctypes.memmove  # the producer always sends this array
@@ -183,7 +185,7 @@ def stream(make_channel, value, count, pairs=1):
 
     def run():
         channel, connected = make_channel(value), FORK.Barrier(2 * pairs)
-        keys, keep = itertools.count(), []
+        keep = []  # a sender must outlive its last array
 
         def produce(first):
             send, stamp = channel.sender(), memoryview(value["label"] if is_nest else value)
@@ -202,7 +204,7 @@ def stream(make_channel, value, count, pairs=1):
                 total += (receive()["label"] if is_nest else receive()).item(0)
             return start, time.perf_counter(), total
 
-        producers = [lambda first=next(keys): produce(first) for _ in range(pairs)]
+        producers = [functools.partial(produce, first) for first in range(pairs)]
         starts, ends, totals = zip(*run_all(*[consume] * pairs, *producers)[:pairs], strict=True)
         channel.close()
         return max(ends) - min(starts), sum(totals) == sum(range((WARM_UP + share) * pairs))
@@ -246,7 +248,9 @@ def large():
 @case
 def nest():
     batch = {"image": np.zeros((8, 3, 32, 32), np.float32), "mask": np.zeros((8, 128), bool), "label": np.arange(8)}
-    yield race("Stage a dict of 3 arrays, 97 KiB", batch, {"shmrt": Shmrt, **PICKLERS}, {"shmrt": 50_000, "others": 3_000})
+    yield race(
+        "Stage a dict of 3 arrays, 97 KiB", batch, {"shmrt": Shmrt, **PICKLERS}, {"shmrt": 50_000, "others": 3_000}
+    )
 
 
 @case
@@ -286,7 +290,9 @@ def round_trip():
         return run
 
     counts = {"shmrt": 100_000, "iceoryx2": 40_000} | dict.fromkeys(PICKLERS, 3_000)
-    yield compare("Round trip of 64 B", "trips", counts, {name: bounce(EVERYONE[name], n) for name, n in counts.items()})
+    yield compare(
+        "Round trip of 64 B", "trips", counts, {name: bounce(EVERYONE[name], n) for name, n in counts.items()}
+    )
 
 
 @case
@@ -308,7 +314,10 @@ def deep():
 
     for count in (100_000, 1_000_000):
         keys = np.random.default_rng(0).permutation(count).tolist()
-        contenders = {"shmrt": timed(lambda k=keys: through_map(k)), "private heapq": timed(lambda k=keys: through_heap(k))}
+        contenders = {
+            "shmrt": timed(lambda k=keys: through_map(k)),
+            "private heapq": timed(lambda k=keys: through_heap(k)),
+        }
         yield compare(f"Stage {count:,} keys in random order, then drain", "keys", count, contenders, rounds=3)
 
 

@@ -16,6 +16,8 @@ merges. Growth is geometric, which pays for the sweeps, and has a lock of its ow
 The lock is only ever held together with the GIL, so no transaction meets a fork, a signal handler or a finalizer.
 """
 
+import os
+
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint64_t
@@ -50,6 +52,7 @@ from cython.cimports.shmrt.memory.mapping import Mapping, give_back, reserve_pag
 from cython.cimports.shmrt.memory.waiting import now
 
 from shmrt.errors import SharedMemoryFullError
+from shmrt.memory.header import damaged
 from shmrt.memory.limits import require_room, reservation_error
 
 LINE = cython.declare(uint64_t, 64)  # blocks are multiples of a cache line
@@ -78,6 +81,8 @@ class Arena:
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
         self.heap = cython.cast(cython.pointer[Heap], attachment.body)  # the locks and `size`; never through `write`
+        if not attachment.body_offset < self.heap.bottom <= self.heap.size <= os.fstat(attachment.fileno()).st_size:
+            raise damaged(attachment.label, "it is shorter than its header says")
         self._widen(self.heap.size)
 
     @cython.cfunc

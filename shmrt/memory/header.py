@@ -78,18 +78,22 @@ def read(fd: int, what: str) -> tuple[Header, int]:
     """The segment's header and the offset of its body. `what` names the segment in errors."""
     magic, version, length, checksum = _PREFIX.unpack(os.pread(fd, _PREFIX.size, 0).ljust(_PREFIX.size, b"\0"))
     if magic != MAGIC:
-        raise CorruptDataError(f"{what} is damaged: it does not start like a shmrt segment. {_REMEDY}")
+        raise damaged(what, "it does not start like a shmrt segment")
     if version != LAYOUT_VERSION:
         raise ResourceMismatchError(
             f"{what} has layout version {version}, and this release of shmrt uses {LAYOUT_VERSION}. {_REMEDY}"
         )
     description = os.pread(fd, min(length, MAX_DESCRIPTION), DESCRIPTION_AT)
     if not description or zlib.crc32(description) != checksum or read_state(fd)[0] not in (BUILDING, READY, GONE):
-        raise CorruptDataError(f"{what} is damaged: its header fails its checks. {_REMEDY}")
+        raise damaged(what, "its header fails its checks")
     header, body_offset = Header(*unpack(description)), _body_offset(length)
     if os.fstat(fd).st_size < body_offset + header.body_size:
-        raise CorruptDataError(f"{what} is damaged: it is shorter than its header says. {_REMEDY}")
+        raise damaged(what, "it is shorter than its header says")
     return header, body_offset
+
+
+def damaged(what: str, cause: str) -> CorruptDataError:
+    return CorruptDataError(f"{what} is damaged: {cause}. {_REMEDY}")
 
 
 def read_state(fd: int) -> tuple[int, int]:

@@ -27,13 +27,14 @@ class Survey(NamedTuple):
     """This user's segments in /dev/shm, by condition."""
 
     live: list[ResourceInfo]
+    building: list[ResourceInfo]  # their creators are still filling them
     abandoned: list[ResourceInfo]  # the next sweep removes them
     unreadable: list[str]  # files that are damaged, of another layout version, or another user's
 
 
 def survey() -> Survey:
     """Look at every segment and change nothing."""
-    found = Survey([], [], [])
+    found = Survey([], [], [], [])
     for root, listing in _families():
         try:
             file = files.open_file(root)
@@ -46,8 +47,9 @@ def survey() -> Survey:
             found.unreadable.append(root)
         elif files.is_abandoned(file, described):
             found.abandoned.append(ResourceInfo(**usage(file, root, described, listing)))
-        elif header.read_state(file.fileno())[0] == header.READY:
-            found.live.append(ResourceInfo(**usage(file, root, described, listing)))
+        else:
+            is_ready = header.read_state(file.fileno())[0] == header.READY
+            (found.live if is_ready else found.building).append(ResourceInfo(**usage(file, root, described, listing)))
     return found
 
 

@@ -363,5 +363,3 @@ def _count_components(board: Board, entry: uint64_t) -> cython.int:
     for index in range(board.components):
         count += board.table(entry)[index] != 0
     return count
-
-

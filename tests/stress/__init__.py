@@ -1,0 +1,1 @@
+"""A seeded campaign of random SIGKILLs under load. Run it with `make stress`."""
