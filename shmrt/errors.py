@@ -108,14 +108,22 @@ class EntryTooLargeError(InvalidArgumentError):
     """The entry could never fit, as it alone exceeds `memory_limit`."""
 
 
-class PoisonedEntryError(PeerDiedError):
-    """Every process that claimed this entry died. It has left the map: `key` is its key, and `load()` its value."""
+class RemovedEntryError(ShmrtError):
+    """An entry has left its staging map without being delivered. `key` is its key, and `load()` gives its value."""
 
     key: int
     load: Callable[[], Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args, {"key": self.key}
+
+
+class PoisonedEntryError(RemovedEntryError, PeerDiedError):
+    """Every process that claimed the entry died."""
+
+
+class UnreadableEntryError(RemovedEntryError, ValueError):
+    """The entry holds an object that this process could not unpickle."""
 
 
 class StagingFinishedError(ShmrtError, EOFError):

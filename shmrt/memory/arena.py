@@ -1,5 +1,5 @@
-# cython: language_level=3, no_gc=True
-# mypy: disable-error-code="attr-defined, has-type"
+# cython: language_level=3
+# mypy: disable-error-code="attr-defined, has-type, var-annotated"
 """A growing segment of blocks, changed in transactions under one lock.
 
 Invariant: between commits, blocks tile `bottom` to `top`, and every block on a free list is FREE. Under the lock, each
@@ -17,6 +17,8 @@ The lock is only ever held together with the GIL, so no transaction meets a fork
 """
 
 import os
+import weakref
+from typing import Any
 
 import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
@@ -46,7 +48,7 @@ from cython.cimports.shmrt.memory.libc import (
     load,
     store,
 )
-from cython.cimports.shmrt.memory.liveness import Attachment, is_alive
+from cython.cimports.shmrt.memory.liveness import Attachment, LeaseToken, is_alive
 from cython.cimports.shmrt.memory.lock import acquire, await_release, init_lock, release, try_acquire
 from cython.cimports.shmrt.memory.mapping import Mapping, give_back, reserve_pages
 from cython.cimports.shmrt.memory.waiting import now
@@ -58,6 +60,7 @@ from shmrt.memory.limits import require_room, reservation_error
 LINE = cython.declare(uint64_t, 64)  # blocks are multiples of a cache line
 SMALL_STEP = cython.declare(uint64_t, 64 << 10)  # a multiple of every page size
 LARGE_STEP = cython.declare(uint64_t, 2 << 20)
+MAX_SIZE = cython.declare(uint64_t, 1 << 46)
 FIRST_WINDOW = cython.declare(uint64_t, 32 << 20)
 
 
@@ -71,15 +74,18 @@ def format_heap(base: cython.p_char, heap_at: uint64_t, bottom: uint64_t, size: 
     heap.size = size
 
 
+@cython.no_gc
 @cython.cclass
 class Arena:
     """One handle's way into an arena whose `Heap` starts the attachment's body.
 
     `base` can move whenever the lock is entered. A pointer made from it stays good for as long as `window` is held.
+    Leases belong to the `keeper`, an arena that all handles in a process share, so that arrays kept from any number of
+    closed handles cost one window and two descriptors.
     """
 
-    def __init__(self, attachment: Attachment) -> None:
-        self.attachment = attachment
+    def __init__(self, attachment: Attachment, keeper: Any = None) -> None:
+        self.attachment, self.keeper, self.tokens = attachment, keeper, []
         self.heap = cython.cast(cython.pointer[Heap], attachment.body)  # the locks and `size`; never through `write`
         if not attachment.body_offset < self.heap.bottom <= self.heap.size <= os.fstat(attachment.fileno()).st_size:
             raise damaged(attachment.label, "it is shorter than its header says")
@@ -90,9 +96,35 @@ class Arena:
     def prepare(self) -> cython.int:
         """Call before a transaction that hands out leases: `token` is good until Python code next runs."""
         if self.token is None or self.token.is_frozen():
-            self.token = self.attachment.new_lease_token()
-            self.journal = self.heap.journals + fetch_add(cython.address(self.heap.users), 1, RELAXED) % JOURNALS
+            token: LeaseToken = self.thaw_tokens()
+            if token is None:
+                token = self.attachment.new_lease_token()
+                self.keeper.tokens.append(weakref.ref(token))
+            self.token = token
+            turn: uint64_t = fetch_add(cython.address(self.heap.users), 1, RELAXED) % JOURNALS
+            self.journal, self.keeper.journal = self.heap.journals + turn, self.keeper.heap.journals + turn
         return 0
+
+    @cython.cfunc
+    def thaw_tokens(self) -> LeaseToken:
+        """Outside the lock: end the leases that were waiting for a fork's other side to go. Returns a usable token."""
+        usable: LeaseToken = None
+        token: LeaseToken
+        for reference in self.keeper.tokens[:]:
+            token = reference()
+            if token is None:
+                self.keeper.tokens.remove(reference)
+            elif token.thaw():
+                usable = token
+                while token.dropped:
+                    self.keeper.vacate(token.dropped.pop())
+        return usable
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def vacate(self, slot: uint64_t) -> cython.void:
+        """Outside the lock: zero a lease slot of this process's, which leaves the block to the next sweep."""
+        store(cython.cast(cython.pointer[uint64_t], self.base + slot), 0, RELEASE)  # release: lease
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -222,10 +254,7 @@ class Arena:
     @cython.exceptval(check=False)
     def settle(self, offset: uint64_t) -> cython.void:
         """Free the block if nothing uses it any more."""
-        block: cython.pointer[Block] = _block(self, offset)
-        if block.use == LOOSE and not (
-            load(cython.address(block.maker), ACQUIRE) or load(cython.address(block.reader), ACQUIRE)  # acquire: lease
-        ):
+        if _is_unused(_block(self, offset)):
             self._file(offset)
 
     @cython.cfunc
@@ -260,7 +289,7 @@ class Arena:
             if block.use != FREE:
                 _end_if_dead(self, cython.address(block.maker))
                 _end_if_dead(self, cython.address(block.reader))
-            if block.use == FREE or not (block.use != LOOSE or block.maker or block.reader):
+            if block.use == FREE or _is_unused(block):
                 run = run or offset
             else:
                 used += block.size
@@ -279,19 +308,21 @@ class Arena:
     def trim(self) -> cython.void:
         """Sweep, and give the pages above the last block back to the system. Commits."""
         self.sweep()
-        if try_acquire(cython.address(self.heap.growth), cython.address(self.attachment.identity)) != BUSY:
+        me = cython.address(self.attachment.identity)
+        if _may_resize(self.heap, me.fd, try_acquire(cython.address(self.heap.growth), me)):
             old: uint64_t = self.heap.size
             new: uint64_t = _round_up(self.heap.top + 1, LARGE_STEP)
             if new < self.limit:
                 self.limit = new
                 store(cython.address(self.heap.size), new, RELAXED)
-                give_back(self.attachment.identity.fd, new, old)
+                give_back(me.fd, new, old)
             release(cython.address(self.heap.growth))
 
     @cython.cfunc
     @cython.exceptval(-1, check=False)
     def make_room(self, size: uint64_t, deadline: int64_t) -> cython.int:
         """Outside the lock: sweep or grow until a block of `size` would fit. False if the deadline passed first."""
+        self.thaw_tokens()
         if not self.enter(deadline):
             return False
         size = _class_size(size)
@@ -317,34 +348,54 @@ class Arena:
     @cython.exceptval(-1, check=False)
     def _grow(self, target: uint64_t, deadline: int64_t) -> cython.int:
         heap: cython.pointer[Heap] = self.heap
-        me = cython.address(self.attachment.identity)
-        require_room(me.fd, cython.cast(int64_t, target - heap.size))
+        fd: cython.int = self.attachment.identity.fd
+        if not self._lock_growth(deadline):  # free space means little while another grower is at work, or dead
+            return False
+        release(cython.address(heap.growth))
+        require_room(fd, cython.cast(int64_t, target - heap.size))
         self._widen(target)
         window: Mapping = self.window
-        code: cython.int = 0
+        if not self._lock_growth(deadline):
+            return False
+        with cython.nogil:
+            code: cython.int = reserve_pages(fd, window.base, heap.size, target)
+            if not code and heap.size < target:
+                store(cython.address(heap.size), target, RELEASE)  # release: growth
+            release(cython.address(heap.growth))
+        if code:
+            raise reservation_error(fd, code, target - heap.size)
+        return True
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def _lock_growth(self, deadline: int64_t) -> cython.int:
+        me = cython.address(self.attachment.identity)
         while True:
             with cython.nogil:
-                result: LockResult = acquire(cython.address(heap.growth), me)
-                if result != BUSY:  # a dead grower leaves only pages that the next one reserves again
-                    if heap.size < target:
-                        code = reserve_pages(me.fd, window.base, heap.size, target)
-                        if not code:
-                            store(cython.address(heap.size), target, RELEASE)  # release: growth
-                    release(cython.address(heap.growth))
-            if code:
-                raise reservation_error(me.fd, code, target - heap.size)
-            if result != BUSY or now() >= deadline:
-                return result != BUSY
+                is_taken: cython.bint = _may_resize(self.heap, me.fd, acquire(cython.address(self.heap.growth), me))
+            if is_taken or now() >= deadline:
+                return is_taken
             PyErr_CheckSignals()
 
     @cython.cfunc
     @cython.exceptval(-1, check=False)
     def _widen(self, size: uint64_t) -> cython.int:
         """Map the whole segment anew, with room to spare. Leases keep the old window for as long as they need it."""
-        if self.window is None or size > cython.cast(uint64_t, self.window.size):
+        if self.keeper is not None:
+            self.keeper._widen(size)
+            self.window = self.keeper.window
+        elif self.window is None or size > cython.cast(uint64_t, self.window.size):
             self.window = self.attachment.map(max(2 * size, FIRST_WINDOW))
-            self.base = self.window.base
+        self.base = self.window.base
         return 0
+
+
+def keeper_of(instance: str, attachment: Attachment) -> Arena:
+    """The arena that holds this process's leases in the resource `instance`."""
+    return _keepers.get(instance) or _keepers.setdefault(instance, Arena(attachment))
+
+
+_keepers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 @cython.cfunc
@@ -359,6 +410,25 @@ def _heap(arena: Arena) -> cython.pointer[Heap]:
 @cython.exceptval(check=False)
 def _block(arena: Arena, offset: uint64_t) -> cython.pointer[Block]:
     return cython.cast(cython.pointer[Block], arena.base + offset)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _is_unused(block: cython.pointer[Block]) -> cython.bint:
+    return block.use == LOOSE and not (  # acquire: lease
+        load(cython.address(block.maker), ACQUIRE) or load(cython.address(block.reader), ACQUIRE)
+    )
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _may_resize(heap: cython.pointer[Heap], fd: cython.int, result: LockResult) -> cython.bint:
+    """Whether `result` took the growth lock. A dead holder may have left pages above `size`."""
+    if result == INHERITED:
+        give_back(fd, heap.size, MAX_SIZE)
+    return result != BUSY
 
 
 @cython.cfunc

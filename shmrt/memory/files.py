@@ -13,14 +13,18 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from io import FileIO
+from typing import TypeVar
 
 from shmrt.errors import ResourcePermissionError, ShmrtError, WaitTimeoutError
 from shmrt.memory import header, names
 from shmrt.memory.limits import attempting
-from shmrt.memory.liveness import Description, find_lock, try_lock_byte
+from shmrt.memory.liveness import find_lock, share_byte, while_locking
+
+T = TypeVar("T")
 
 GATE, HOLD = 0, 1
 PATIENCE = 10  # seconds to wait for a step that takes another process microseconds
@@ -29,8 +33,7 @@ PATIENCE = 10  # seconds to wait for a step that takes another process microseco
 class File(FileIO):
     """A descriptor with one owner. It is closed when dropped, so an interrupt cannot leak it."""
 
-    def __del__(self) -> None:
-        self.close()
+    __del__ = FileIO.close  # without a ResourceWarning, and without Python code in which an interrupt would be lost
 
 
 def new_file(memfd_name: str | None = None) -> File:
@@ -42,7 +45,7 @@ def new_file(memfd_name: str | None = None) -> File:
             flags = os.O_TMPFILE | os.O_RDWR | os.O_CLOEXEC
             file = File(names.DIRECTORY, "r+", opener=lambda path, _: os.open(path, flags, 0o600))
         os.fchmod(file.fileno(), 0o600)  # whatever the umask
-    try_lock_byte(file.fileno(), HOLD, shared=True)
+    share_byte(file.fileno(), HOLD)
     return file
 
 
@@ -106,17 +109,12 @@ def retries(name: str, patience: float = PATIENCE) -> Iterator[None]:
     raise WaitTimeoutError(f"another process is removing {names.path_of(name)} and seems stopped. Resume or kill it.")
 
 
-@contextmanager
-def gate(file: File, name: str, patience: float = PATIENCE) -> Iterator[bool]:
-    """Exclude other removers of the file. Yields whether `name` still points to it."""
-    description = Description(file.fileno())
-    try:
-        for _ in retries(name, patience):
-            if try_lock_byte(description.fileno(), GATE, shared=False):
-                break
-        yield is_named(file, name)
-    finally:
-        del description  # a traceback must not keep the lock
+def gated(file: File, name: str, action: Callable[[bool], T], patience: float = PATIENCE) -> T:
+    """Call `action` with other removers of the file excluded, telling it whether `name` still points to the file."""
+    attempts = (
+        while_locking(file.fileno(), GATE, lambda: (action(is_named(file, name)),)) for _ in retries(name, patience)
+    )
+    return next(filter(None, attempts))[0]
 
 
 def read_header(file: File) -> header.Header | None:
@@ -128,14 +126,17 @@ def read_header(file: File) -> header.Header | None:
 
 def remove(file: File, name: str, *, successor: File | None = None) -> bool:
     """Remove a resource whoever holds it, and give its name to `successor`. False if it had lost the name already."""
-    with gate(file, name) as named:
+
+    def take_away(named: bool) -> bool:
         if named:
             unlink(_successor_name(file, name))  # from a replacer that died too early to count
             if successor:
                 link(successor, _successor_name(file, name))
         header.mark_gone(file.fileno())
-        if named:
-            _vacate(file, name, succeeded=True)
+        _vacate(file, name, named)
+        return named
+
+    named = gated(file, name, take_away)
     if described := read_header(file):
         _unlink_parts(name, described)
     return named
@@ -145,8 +146,10 @@ def _successor_name(file: File, name: str) -> str:
     return f"{name}.{os.fstat(file.fileno()).st_ino}.next"
 
 
-def _vacate(file: File, name: str, *, succeeded: bool) -> int:
-    if succeeded:
+def _vacate(file: File, name: str, named: bool) -> int:
+    if not named:
+        return 0
+    if header.is_gone(file.fileno()):
         with suppress(FileNotFoundError):
             os.rename(names.path_of(_successor_name(file, name)), names.path_of(name))
             return 0
@@ -168,18 +171,15 @@ def is_abandoned(file: File, described: header.Header) -> bool:
 
 def collect(file: File, name: str, described: header.Header) -> int:
     """Remove an abandoned resource, unless someone else is at it. Returns the bytes freed."""
-    collector = Description(file.fileno())
-    try:
-        state = header.read_state(file.fileno())[0]
-        if state == header.READY and not try_lock_byte(collector.fileno(), HOLD, shared=False):
-            return 0
-        with gate(file, name, patience=0) as named:
-            freed = _vacate(file, name, succeeded=header.is_gone(file.fileno())) if named else 0
-        return freed + _unlink_parts(name, described)
-    except WaitTimeoutError:
-        return 0
-    finally:
-        del collector
+
+    def take_away() -> int:
+        return gated(file, name, partial(_vacate, file, name), patience=0) + _unlink_parts(name, described)
+
+    with suppress(WaitTimeoutError):
+        if header.read_state(file.fileno())[0] != header.READY:
+            return take_away()
+        return while_locking(file.fileno(), HOLD, take_away) or 0
+    return 0
 
 
 def collect_part(name: str) -> int:
@@ -189,11 +189,17 @@ def collect_part(name: str) -> int:
     part = open_file(name)
     if part is None or find_lock(part.fileno(), HOLD) is not None:
         return 0
-    if (file := open_file(root)) is not None:
-        described = read_header(file)
-        if described is None or described.instance == instance or header.is_gone(file.fileno()):
-            return 0
-    return unlink(name)
+    if (file := open_file(root)) is None:
+        return unlink(name)
+    described = read_header(file)
+    if described is None or described.instance == instance:
+        return 0
+
+    def take_away(named: bool) -> int:
+        """A root that is gone may be about to be succeeded by this part's own."""
+        return unlink(name) if named and not header.is_gone(file.fileno()) and is_named(part, name) else 0
+
+    return gated(file, root, take_away, patience=0)
 
 
 def sweep(prefix: str, *, skip: frozenset[str] = frozenset()) -> dict[str, int]:

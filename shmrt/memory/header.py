@@ -98,7 +98,7 @@ def damaged(what: str, cause: str) -> CorruptDataError:
 
 def read_state(fd: int) -> tuple[int, int]:
     """The segment's state and its builder's token."""
-    return _STATE.unpack(os.pread(fd, _STATE.size, STATE_AT))
+    return _STATE.unpack(os.pread(fd, _STATE.size, STATE_AT).ljust(_STATE.size, b"\0"))
 
 
 def is_gone(fd: int) -> bool:
@@ -111,8 +111,7 @@ def write_state(fd: int, state: int, builder: int | None = None) -> None:
 
 def mark_gone(fd: int) -> None:
     """Make every handle of the segment raise from now on."""
-    if os.fstat(fd).st_size >= DESCRIPTION_AT:
-        write_state(fd, GONE)
+    write_state(fd, GONE)
 
 
 def _body_offset(description_length: int) -> int:

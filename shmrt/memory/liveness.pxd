@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport uint64_t
 
 from shmrt.memory.layout cimport Identity
@@ -10,12 +11,18 @@ cdef class Description:
     cdef draw(self, uint64_t *draws)
 
 
+@cython.no_gc
 cdef class LeaseToken(Description):
-    cdef uint64_t forks_at_birth
+    cdef uint64_t sole_at    # the count of forks when this process was last known to be the only holder
+    cdef uint64_t parted_at  # and when it last took a description of its own
+    cdef list dropped        # the slots of leases that ended while the token was frozen
+    cdef object __weakref__
 
     cdef bint is_frozen(self) noexcept
+    cdef bint thaw(self) noexcept
 
 
+@cython.no_gc
 cdef class Attachment(Description):
     cdef readonly Mapping mapping
     cdef char *body

@@ -1,15 +1,18 @@
-# cython: language_level=3, no_gc=True
-# mypy: disable-error-code="attr-defined"
+# cython: language_level=3
+# mypy: disable-error-code="attr-defined, has-type"
 """Who is alive, as told by the kernel.
 
 A token is a number that is never reused, held as an open-file-description lock on that byte of the segment. The
 kernel drops the lock when its holder dies, in whatever PID namespace. Invariant: a token that has once read as dead
-stays dead, because it is locked before it is written anywhere and never locked again.
+stays dead, because it is locked before it is written anywhere and only its holders lock it again.
 
 A description's locks last as long as any descriptor or mapping of it, a forked child's included. So a token's
 description is never mapped, and a fork handler gives the child descriptions and tokens of its own. Lease tokens are
 the exception: both sides keep them, as both still have the arrays.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import cython
 from cython.cimports.libc.errno import EACCES, EAGAIN, EMFILE, errno
@@ -75,6 +78,7 @@ class Description:
         return None
 
 
+@cython.no_gc
 @cython.cclass
 class LeaseToken(Description):
     """The token under which a process holds memory that arrays point into."""
@@ -82,10 +86,26 @@ class LeaseToken(Description):
     @cython.cfunc
     @cython.exceptval(check=False)
     def is_frozen(self) -> cython.bint:
-        """After a fork neither side may free what the token holds; it all comes back once both have dropped it."""
-        return self.forks_at_birth != _forks
+        """After a fork both sides have the token and its arrays, so neither may free anything that it holds."""
+        return self.sole_at != _forks
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def thaw(self) -> cython.bint:
+        """Whether this process is the token's only holder (again)."""
+        me: cython.pointer[Identity] = cython.address(self.identity)
+        if self.is_frozen() and self.parted_at != _forks:
+            # Hold it through a description of our own, from which the other side's lock can be seen.
+            fd: cython.int = _reopen(me.fd)
+            if fd >= 0 and _try_lock(fd, F_RDLCK, me.number):
+                fd, me.fd, self.parted_at = me.fd, fd, _forks
+            close(fd)
+        if self.is_frozen() and self.parted_at == _forks and not _is_locked(me.fd, me.number):
+            self.sole_at = _forks
+        return not self.is_frozen()
 
 
+@cython.no_gc
 @cython.cclass
 class Attachment(Description):
     """One handle's mapping of a segment and its token. Hold a reference for as long as a call uses either.
@@ -129,7 +149,7 @@ class Attachment(Description):
     def new_lease_token(self) -> LeaseToken:
         token: LeaseToken = LeaseToken(self.identity.fd)
         token.draw(self.identity.draws)
-        token.forks_at_birth = _forks
+        token.sole_at, token.dropped = _forks, []
         return token
 
 
@@ -145,18 +165,28 @@ def closed_attachment(label: str) -> Attachment:
 @cython.exceptval(check=False)
 def is_alive(me: cython.pointer[Identity], token: uint64_t) -> cython.bint:
     """Costs a system call. A probe that fails counts as alive, so that nobody is robbed."""
-    if token == me.number:  # a description cannot see its own locks
-        return True
-    probe: flock = _range(F_WRLCK, token, 1)
-    return fcntl(me.fd, F_OFD_GETLK, cython.address(probe)) != 0 or probe.l_type != F_UNLCK
+    return token == me.number or _is_locked(me.fd, token)  # a description cannot see its own locks
 
 
-def try_lock_byte(fd: cython.int, byte: cython.long, *, shared: bool) -> bool:
-    """Lock one byte through `fd`'s description, unless another description's lock is in the way."""
-    request: flock = _range(F_RDLCK if shared else F_WRLCK, byte, 1)
-    if fcntl(fd, F_OFD_SETLK, cython.address(request)) == 0:
+def share_byte(fd: cython.int, byte: cython.long) -> bool:
+    """Share-lock one byte for as long as `fd`'s description lasts. False if another has locked it exclusively."""
+    return _lock_or_raise(fd, F_RDLCK, byte)
+
+
+def while_locking(fd: cython.int, byte: cython.long, action: Callable[[], Any]) -> Any:
+    """Lock one byte exclusively and return `action()`, or None if anyone else has a lock on it.
+
+    Compiled, so that no interrupt and no traceback can make the lock outlast the call.
+    """
+    locker: Description = Description(fd)
+    return action() if _lock_or_raise(locker.identity.fd, F_WRLCK, byte) else None
+
+
+@cython.cfunc
+def _lock_or_raise(fd: cython.int, kind: cython.short, byte: cython.long) -> cython.bint:
+    if _try_lock(fd, kind, byte):
         return True
-    if errno == EAGAIN or errno == EACCES:  # noqa: SIM109
+    if errno in (EAGAIN, EACCES):
         return False
     raise refusal(errno, "lock a segment")
 
@@ -196,6 +226,22 @@ def _range(kind: cython.short, start: cython.long, length: cython.long) -> flock
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def _try_lock(fd: cython.int, kind: cython.short, byte: cython.long) -> cython.bint:
+    request: flock = _range(kind, byte, 1)
+    return fcntl(fd, F_OFD_SETLK, cython.address(request)) == 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _is_locked(fd: cython.int, byte: cython.long) -> cython.bint:
+    probe: flock = _range(F_WRLCK, byte, 1)
+    return fcntl(fd, F_OFD_GETLK, cython.address(probe)) != 0 or probe.l_type != F_UNLCK
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def _reopen(fd: cython.int) -> cython.int:
     path = cython.declare(cython.char[32])
     snprintf(path, 32, b"/proc/self/fd/%d", fd)
@@ -207,8 +253,7 @@ def _reopen(fd: cython.int) -> cython.int:
 @cython.exceptval(check=False)
 def _draw(me: cython.pointer[Identity]) -> cython.bint:
     number: uint64_t = (fetch_add(me.draws, 1, RELAXED) + 1) << PID_BITS | getpid()
-    request: flock = _range(F_WRLCK, number, 1)
-    me.number = number if fcntl(me.fd, F_OFD_SETLK, cython.address(request)) == 0 else 0
+    me.number = number if _try_lock(me.fd, F_RDLCK, number) else 0
     return me.number != 0
 
 

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.memory.header import pack
+from shmrt.memory.limits import attempting
 
 DIRECTORY = "/dev/shm"
 
@@ -73,4 +74,5 @@ def path_of(file: str) -> str:
 
 def files_starting(prefix: str) -> list[str]:
     """Sorted, so that a root comes before its parts."""
-    return sorted(file for file in os.listdir(DIRECTORY) if file.startswith(prefix))
+    with attempting(f"list {DIRECTORY}"):
+        return sorted(file for file in os.listdir(DIRECTORY) if file.startswith(prefix))

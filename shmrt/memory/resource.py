@@ -94,7 +94,7 @@ class Resource:
             if replace:
                 segment.displace()
         except BaseException:
-            segment.remove()
+            segment.give_up()
             self.close()
             segment.release()
             raise

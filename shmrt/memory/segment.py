@@ -23,7 +23,7 @@ from shmrt.errors import ResourceGoneError, ResourceNotFoundError
 from shmrt.memory import files, header, names
 from shmrt.memory.header import Header
 from shmrt.memory.limits import attempting, require_room
-from shmrt.memory.liveness import Attachment, Description, attached_processes, closed_attachment, try_lock_byte
+from shmrt.memory.liveness import Attachment, Description, attached_processes, closed_attachment, share_byte
 from shmrt.memory.mapping import Mapping
 
 
@@ -75,7 +75,7 @@ class Segment:
                 files.collect(file, root, described)
             elif header.read_state(file.fileno())[0] == header.BUILDING:
                 raise StillBuilding
-            elif try_lock_byte(file.fileno(), files.HOLD, shared=True) and files.is_named(file, root):
+            elif share_byte(file.fileno(), files.HOLD) and files.is_named(file, root):
                 return cls._join(file, root, described, body_offset)
             file.close()
         return None
@@ -131,9 +131,16 @@ class Segment:
         return not self._is_draft
 
     def mark_ready(self) -> None:
-        with files.gate(self._file, self.root or ""):  # a remover's mark must not be overwritten
-            self.attachment.check()
+        def mark(_: bool) -> None:
+            self.check()
             header.write_state(self._file.fileno(), header.READY)
+
+        files.gated(self._file, self.root or "", mark)  # a remover's mark must not be overwritten
+
+    def give_up(self) -> None:
+        """Undo a failed creation, unless it got as far as READY: from then on others may be relying on it."""
+        if header.read_state(self.attachment.fileno())[0] != header.READY:
+            self.remove()
 
     def displace(self) -> None:
         """Take the name from whatever has it, leaving no moment without one of the two."""

@@ -1,9 +1,11 @@
+cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from shmrt.memory.arena cimport Arena
 from shmrt.staging.layout cimport Head, Node, Shelf
 
 
+@cython.no_gc
 cdef class Board(Arena):
     cdef readonly int components
     cdef readonly uint64_t capacity
@@ -18,6 +20,7 @@ cdef class Board(Arena):
     cdef uint64_t peer_token
     cdef uint64_t roles
     cdef int64_t next_patrol
+    cdef int64_t deserted_since[2]  # for takers and for putters
     cdef bint waits_are_brief
     cdef uint64_t passed_components
     cdef int64_t passed_key
@@ -45,4 +48,4 @@ cdef class Board(Arena):
     cdef void let_go(self, uint64_t offset) noexcept
     cdef void patrol(self) noexcept
     cdef int enrol(self, uint64_t role, int64_t deadline) except -1
-    cdef bint is_deserted(self, uint64_t role, bint count_myself) noexcept
+    cdef uint64_t count_peers(self, uint64_t role, bint with_myself) noexcept

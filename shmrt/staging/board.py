@@ -1,4 +1,4 @@
-# cython: language_level=3, no_gc=True
+# cython: language_level=3
 # mypy: disable-error-code="attr-defined, has-type"
 """The shared state of a staging map: entries, waiters and peers, each a node on one shelf.
 
@@ -19,12 +19,14 @@ What a death leaves, until a survivor's `patrol` finds the dead token:
 Except where noted, methods run inside a transaction. Those that wake waiters commit, so call them last.
 """
 
+from typing import Any
+
 import cython
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memset
 from cython.cimports.shmrt.memory.arena import Arena, format_heap
 from cython.cimports.shmrt.memory.heap import FIRST_USE, LOOSE, Heap
-from cython.cimports.shmrt.memory.libc import RELAXED, RELEASE, load, sem_t, store
+from cython.cimports.shmrt.memory.libc import ACQUIRE, RELEASE, load, sem_t, store
 from cython.cimports.shmrt.memory.liveness import Attachment
 from cython.cimports.shmrt.memory.waiting import now, wake
 from cython.cimports.shmrt.staging.layout import (
@@ -59,14 +61,13 @@ def format_board(attachment: Attachment) -> None:
 
 
 @cython.final
+@cython.no_gc
 @cython.cclass
 class Board(Arena):
-    def __init__(
-        self, attachment: Attachment, components: int, capacity: int, memory_limit: int, producers: int, readonly: bool
-    ) -> None:
-        Arena.__init__(self, attachment)
-        self.components, self.capacity, self.memory_limit = components, capacity, memory_limit
-        self.producers, self.readonly = producers, readonly
+    def __init__(self, attachment: Attachment, keeper: Arena, settings: dict[str, Any], readonly: bool) -> None:
+        Arena.__init__(self, attachment, keeper)
+        self.components, self.producers = len(settings["dtypes"] or [None]), settings["producers"]
+        self.capacity, self.memory_limit, self.readonly = settings["capacity"], settings["memory_limit"], readonly
         self.head_at = attachment.body_offset + cython.sizeof(Heap)
         self.fixed_head = cython.cast(cython.pointer[Head], attachment.mapping.base + self.head_at)  # to read unlocked
 
@@ -248,7 +249,7 @@ class Board(Arena):
             self.abandon(offset, False)
             self.leave()
         else:
-            store(cython.address(self.node(offset).holder), 0, RELEASE)
+            store(cython.address(self.node(offset).holder), 0, RELEASE)  # release: let go
             self.next_patrol = 0
 
     @cython.cfunc
@@ -260,17 +261,17 @@ class Board(Arena):
         self.forget_probes()
         any_died: cython.bint = False
         shelf: cython.int
-        for shelf in (WANT_KEY, WANT_ANY, WANT_ROOM, HELD, PEERS):  # dead waiters first, or they would use up wake-ups
+        for shelf in range(PEERS, HELD - 1, -1):  # dead waiters before entries, or they would use up wake-ups
             offset: uint64_t = self.head().shelves[shelf].first
             while offset:
                 after: uint64_t = following(self, offset)
-                holder: uint64_t = load(cython.address(self.node(offset).holder), RELAXED)
+                holder: uint64_t = load(cython.address(self.node(offset).holder), ACQUIRE)  # acquire: let go
                 if not self.lives(holder):
                     self.abandon(offset, holder != 0)
                     any_died |= holder != 0
                 offset = after
         if any_died:
-            self.sweep()
+            self.trim()
         self.next_patrol = now() + PATROL_INTERVAL
 
     @cython.cfunc
@@ -289,7 +290,11 @@ class Board(Arena):
             if self.peer:
                 head: cython.pointer[Head] = self.head()
                 dead = cython.address(head.dead_producers) if role == PRODUCER else cython.address(head.dead_consumers)
-                self.write(dead, dead[0] - (dead[0] > 0 and not self.roles & role))
+                # A producer that fits within `producers` beside the dead ones is a late starter, not a replacement.
+                is_expected: cython.bint = (
+                    role == PRODUCER and self.count_peers(role, True) + dead[0] + head.finishes < self.producers
+                )
+                self.write(dead, dead[0] - (dead[0] > 0 and not self.roles & role and not is_expected))
                 self.roles |= role
                 self.write(cython.address(self.node(self.peer).state), self.roles)
             self.leave()
@@ -302,18 +307,11 @@ class Board(Arena):
 
     @cython.cfunc
     @cython.exceptval(check=False)
-    def is_deserted(self, role: uint64_t, count_myself: cython.bint) -> cython.bint:
-        """Whether deaths have left nobody in `role`."""
-        head: cython.pointer[Head] = self.head()
-        if role == PRODUCER:
-            if not head.dead_producers or head.dead_producers + head.finishes < self.producers or self.count(HELD):
-                return False
-        elif not head.dead_consumers:
-            return False
-        offset: uint64_t = head.shelves[PEERS].first
+    def count_peers(self, role: uint64_t, with_myself: cython.bint) -> uint64_t:
+        count: uint64_t = 0
+        offset: uint64_t = self.head().shelves[PEERS].first
         while offset:
             node: cython.pointer[Node] = self.node(offset)
-            if node.state & role and (count_myself or node.holder != self.attachment.identity.number):
-                return False
+            count += node.state & role != 0 and (with_myself or node.holder != self.attachment.identity.number)
             offset = following(self, offset)
-        return True
+        return count

@@ -14,6 +14,7 @@ from cython.cimports.shmrt.staging.layout import (
     CLAIMED,
     CLEARED,
     CONSUMER,
+    COPYING,
     HELD,
     MARKS,
     PARTIAL,
@@ -91,10 +92,11 @@ def _listing(board: Board, shelf: cython.int, deadline: int64_t) -> object:
 
 
 def clear(board: Board) -> None:
+    board.thaw_tokens()
     _enter(board)
     head: cython.pointer[Head] = board.head()
     shelf: cython.int
-    for shelf in (READY, PARTIAL, MARKS):
+    for shelf in range(HELD):
         while board.count(shelf):
             board.drop(head.shelves[shelf].first)
             board.commit()
@@ -196,12 +198,13 @@ def census(board: Board, timeout: float) -> dict[str, Any]:
     """`glance`, with who does what. If the lock cannot be had, that part stays empty and `lock_holder` says why."""
     deadline: int64_t = deadline_after(timeout)
     used: int64_t = -1
+    board.thaw_tokens()
     if _enter(board, deadline):
         board.next_patrol = 0
         board.patrol()
         used = board.sweep()
         board.leave()
-    states = {RESERVED: "reserve", CLAIMED: "claim", CLEARED: "claim"}
+    states = {COPYING: "put", RESERVED: "reserve", CLAIMED: "claim", CLEARED: "claim"}
     peers = _listing(board, PEERS, deadline).tolist()
     counters = glance(board)
     del counters["label"]

@@ -8,9 +8,9 @@ from shmrt.memory.heap cimport Block
 # A node is on one shelf at most; its block's `use` is FIRST_USE plus the shelf's number.
 cdef enum:
     READY      # complete entries
-    HELD       # entries that a process is filling in or has claimed
     PARTIAL    # entries that still lack components
     MARKS      # keys that will not come
+    HELD       # entries that a process is filling in or has claimed; from here on, nodes have a holder
     WANT_KEY   # waiters, by the key that they take or peek
     WANT_ANY   # waiters for any entry
     WANT_ROOM  # waiters, by the key that they put
@@ -25,6 +25,7 @@ cdef enum:  # Node.state
     CLEARED = 3  # claimed when the map was cleared, so it must not go back
     SKIPPED = 4
     LOST = 5     # its producer died while filling it in
+    COPYING = 6  # reserved by a large put, which leaves no trace if it dies
     PRODUCER = 8  # these two are bits
     CONSUMER = 16
 

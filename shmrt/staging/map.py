@@ -15,6 +15,7 @@ from shmrt.errors import (
     MissingKeyError,
     StagingFinishedError,
 )
+from shmrt.memory.arena import keeper_of
 from shmrt.memory.names import IfExists, Naming
 from shmrt.memory.resource import Resource
 from shmrt.memory.waiting import deadline_after
@@ -35,7 +36,7 @@ class OrderedStagingMap(HotCalls, Resource):
     here is taken from it, and what is stated must agree. `backing="memfd"` keeps a private map outside /dev/shm.
 
     Every `timeout` is in seconds: None waits for ever and 0 does not wait. A wait ends with `WaitTimeoutError`,
-    `StagingFinishedError`, `StagingAbortedError` or `PeerDiedError`. A call that raises has changed nothing.
+    `StagingFinishedError`, `StagingAbortedError` or `PeerDiedError`. A call that is refused has changed nothing.
     """
 
     kind = "OrderedStagingMap"
@@ -79,6 +80,7 @@ class OrderedStagingMap(HotCalls, Resource):
 
         One shape gives an array, a list of shapes a tuple, and a dict a dict; `dtypes` is one for all, or one each.
         A map with declared components gives its own kind of value. On an exception nothing is published.
+        The arrays are the entry itself, so after the block they are the consumer's.
         """
         return self.reserve_like(key, self._schema.blanks(shapes, dtypes), timeout)
 
@@ -100,12 +102,12 @@ class OrderedStagingMap(HotCalls, Resource):
 
     async def take_async(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
         """`take` for asyncio. If it is cancelled, nothing was taken."""
-        return self._value((await _complete(self._get(key, indices, "take"), timeout)).parcels)
+        return self._taken(await _complete(self._get(key, indices, "take"), timeout))
 
     async def take_smallest_async(self, indices: Indices = None, timeout: float | None = None) -> tuple[int, Any]:
         """`take_smallest` for asyncio. If it is cancelled, nothing was taken."""
         request = await _complete(self._get(SMALLEST, indices, "take"), timeout)
-        return request.key, self._value(request.parcels)
+        return request.key, self._taken(request)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Take the smallest entry present, again and again, until the map is finished and drained."""
@@ -219,10 +221,9 @@ class OrderedStagingMap(HotCalls, Resource):
 
     def _bind(self) -> None:
         self._schema = schema.FreeForm() if self._spec["dtypes"] is None else schema.Declared(self._spec)
-        components = len(self._schema.select(None))
-        self._board: Board | None = Board(
-            self._segment.attachment, components, self.capacity, self.memory_limit, self.producers, self._readonly
-        )
+        attachment = self._segment.attachment
+        keeper = keeper_of(self._segment.header.instance, attachment)
+        self._board: Board | None = Board(attachment, keeper, self._spec, self._readonly)
         self._direct = None if self.dtypes else self._board
 
     def _depart(self, *, failed: bool) -> None:

@@ -1,4 +1,4 @@
-# cython: language_level=3, no_gc=True
+# cython: language_level=3
 # mypy: disable-error-code="attr-defined, has-type"
 """The two kinds of request, `Put` and `Get`, and the three calls that are too hot to pass through Python."""
 
@@ -8,13 +8,15 @@ from typing import Any, SupportsIndex
 import cython
 from cython.cimports.cpython.number import PyNumber_Index
 from cython.cimports.libc.stdint import INT64_MAX, INT64_MIN, int64_t, uint64_t
-from cython.cimports.shmrt.memory.libc import RELAXED, load
+from cython.cimports.shmrt.memory.heap import Block
+from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, load
 from cython.cimports.shmrt.memory.liveness import is_alive
 from cython.cimports.shmrt.staging.board import Board
 from cython.cimports.shmrt.staging.layout import (
     CLAIMED,
     COMPONENT,
     CONSUMER,
+    COPYING,
     HELD,
     MARKS,
     PARTIAL,
@@ -35,6 +37,7 @@ from cython.cimports.shmrt.staging.shelf import at_least, following
 from shmrt.staging import refusals
 
 TINY = cython.declare(uint64_t, 1024)  # a block up to this size is cheaper to copy than to lease
+LARGE = cython.declare(uint64_t, 1 << 20)
 MAX_DEATHS = cython.declare(uint64_t, 3)
 
 _SMALLEST = cython.declare(object, object())
@@ -47,6 +50,7 @@ Seconds = float | None
 
 
 @cython.final
+@cython.no_gc
 @cython.cclass
 class Put(Request):
     is_filled: cython.bint
@@ -67,6 +71,8 @@ class Put(Request):
     @cython.cfunc
     def attempt(self) -> object:
         board: Board = self.board
+        if self.entry:
+            return self.finish_copy()
         if board.head().aborted:
             return refusals.aborted
         if board.is_finished():
@@ -91,22 +97,42 @@ class Put(Request):
             return refusals.too_large
         if not self.is_admitted(entry, present == board.components):
             return WAIT
+        # A large put takes its place before it copies, so that racing producers cannot all hold a block at once.
+        copies_later: cython.bint = (
+            self.nbytes >= LARGE and not self.is_filled and len(self.parcels) == board.components
+        )
         if not self.is_filled:
             verdict = self.lease_blocks()
-            if verdict is not None:
+            if verdict is GROW or (verdict is FILL and not copies_later):
                 return verdict
         entry = self.link(entry)
         if not entry:
             return GROW
         if mark:
             board.discard(mark)
-        if self.holds:
-            self.hold(entry, RESERVED)
-        elif present == board.components:
+        if self.holds or not self.is_filled:
+            self.hold(entry, RESERVED if self.holds else COPYING)
+            return None if self.is_filled else FILL
+        self.end_leases()
+        if present == board.components:
             board.publish(entry)
         elif present == len(self.parcels):
             board.move(entry, PARTIAL)
         return None
+
+    @cython.cfunc
+    def finish_copy(self) -> object:
+        if not self.holds:
+            self.end_leases()
+            self.release_entry()
+        return None
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def end_leases(self) -> cython.void:
+        parcel: Parcel
+        for parcel in self.parcels:
+            parcel.end(self.board)
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -170,13 +196,12 @@ class Put(Request):
                 board.write(board.table(entry) + parcel.index, offset)
             else:
                 entry = offset
-            if not self.holds:
-                parcel.end()
         board.charge(entry, self.nbytes)
         return entry
 
 
 @cython.final
+@cython.no_gc
 @cython.cclass
 class Get(Request):
     is_keyed = cython.declare(cython.bint, visibility="readonly")
@@ -271,16 +296,22 @@ class Get(Request):
         """Lease each component, or copy it if it is tiny or an earlier reader still has it in view."""
         board: Board = self.board
         parcel: Parcel
-        node: cython.pointer[Node]
+        block: cython.pointer[Block]
         for parcel in self.parcels:
-            node = board.node(_component(board, entry, parcel.index))
-            must_copy: cython.bint = node.block.size <= TINY or node.block.reader
-            if must_copy and not parcel.copy(cython.cast(cython.p_char, node), node.block.size):
+            block = cython.address(board.node(_component(board, entry, parcel.index)).block)
+            parcel.is_in_view = load(cython.address(block.reader), ACQUIRE) != 0  # acquire: lease
+            # Through the other slot the copy can wait until the lock is released, but only if no taker can follow.
+            can_wait: cython.bint = self.role and not load(cython.address(block.maker), ACQUIRE)
+            must_copy: cython.bint = block.size <= TINY or (parcel.is_in_view and not can_wait)
+            if must_copy and not parcel.copy(cython.cast(cython.p_char, block), block.size):
                 return False
         for parcel in self.parcels:
             if not parcel.data:
                 offset: uint64_t = _component(board, entry, parcel.index)
-                parcel.hold(board, offset, cython.address(board.node(offset).block.reader))
+                block = cython.address(board.node(offset).block)
+                parcel.hold(
+                    board, offset, cython.address(block.maker) if parcel.is_in_view else cython.address(block.reader)
+                )
         return True
 
     @cython.cfunc
@@ -328,16 +359,27 @@ class HotCalls:
     @cython.cfunc
     def _take(self, key: object, indices: object, timeout: object, with_key: cython.bint) -> object:
         request: Get
+        parcel: Parcel = None
         if self._direct is None or indices is not None:
-            request = self._get(key, indices, "take").start(timeout)
-            value = self._value(request.parcels)
+            request = self._get(key, indices, "take")
         else:
-            parcel: Parcel = empty_parcel(0)
-            request = Get.__new__(Get)
+            request, parcel = Get.__new__(Get), empty_parcel(0)
             request.prepare(self._direct, key, (parcel,))
-            request.run(timeout)
-            value = parcel.unpack()
+        request.run(timeout)
+        value = self._taken(request) if parcel is None else _unpack_taken(request, parcel)
         return (request.key, value) if with_key else value
+
+    def _taken(self, request: Get) -> Any:
+        return self._schema.assemble(request.parcels, [_unpack_taken(request, parcel) for parcel in request.parcels])
+
+
+@cython.cfunc
+@cython.inline
+def _unpack_taken(request: Get, parcel: Parcel) -> object:
+    try:
+        return parcel.unpack()
+    except Exception as error:
+        raise refusals.unreadable(request, error) from error
 
 
 @cython.ccall

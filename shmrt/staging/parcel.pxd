@@ -1,14 +1,17 @@
+cimport cython
 from libc.stdint cimport uint64_t
 
 from shmrt.memory.lease cimport Lease
 from shmrt.staging.layout cimport Extent
 
 
+@cython.no_gc
 cdef class Parcel(Lease):
     cdef readonly int index
     cdef readonly uint64_t nbytes
     cdef uint64_t needs
     cdef bint is_quick
+    cdef bint is_in_view  # of an earlier reader, so the value must be a copy
     cdef bytes structure
     cdef tuple arrays
 

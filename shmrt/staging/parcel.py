@@ -1,4 +1,4 @@
-# cython: language_level=3, no_gc=True
+# cython: language_level=3
 # mypy: disable-error-code="attr-defined, has-type"
 """A value on its way into or out of a block: a manifest, a msgpack structure, and each array on a cache line."""
 
@@ -45,6 +45,7 @@ MAX_STRUCTURE = cython.declare(uint64_t, 1 << 31)
 
 
 @cython.final
+@cython.no_gc
 @cython.cclass
 class Parcel(Lease):
     """One component of an entry, numbered `index`. From `pack`, it wants a block of `needs` bytes to `fill`."""
@@ -90,6 +91,8 @@ class Parcel(Lease):
         Arrays that are small beside the rest are copied, so that labels kept from every batch do not pin the images.
         With `in_place` none is, and the views are added to that list.
         """
+        if self.is_in_view and self.block:
+            return self.copied().unpack()
         manifest = cython.cast(cython.pointer[Manifest], self.data + cython.sizeof(Node))
         extent = cython.cast(cython.pointer[Extent], manifest + 1)
         if not manifest.structure_bytes:
@@ -112,6 +115,7 @@ class Parcel(Lease):
         if not self.block:
             return self
         twin: Parcel = empty_parcel(self.index)
+        twin.readonly = self.readonly
         if not twin.copy(self.data, self.size):
             raise MemoryError(f"there is no memory for a copy of {self.size:,} bytes.")
         return twin

@@ -123,10 +123,15 @@ def consumers_died(request: Any) -> Exception:
 
 
 def poisoned(request: Any) -> Exception:
-    error = errors.PoisonedEntryError(
-        f"three processes in a row died while they had claimed key {request.key}, so it has been removed from "
-        f"{_label(request)}. This error's load() gives its value."
-    )
+    return _carrying(errors.PoisonedEntryError, request, "three processes in a row died while they had claimed it")
+
+
+def unreadable(request: Any, cause: Exception) -> Exception:
+    return _carrying(errors.UnreadableEntryError, request, f"its value cannot be rebuilt in this process ({cause!r})")
+
+
+def _carrying(kind: type[errors.RemovedEntryError], request: Any, reason: str) -> Exception:
+    error = kind(f"key {request.key} has been removed from {_label(request)}: {reason}. This error's load() has it.")
     parcels, several = request.parcels, request.board.components > 1
     error.key = request.key
     error.load = lambda: tuple(parcel.unpack() for parcel in parcels) if several else parcels[0].unpack()

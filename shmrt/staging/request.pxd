@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from shmrt.memory.lease cimport Lease
@@ -7,6 +8,7 @@ from shmrt.staging.board cimport Board
 cdef object WAIT, GROW, FILL
 
 
+@cython.no_gc
 cdef class Request:
     cdef readonly Board board
     cdef readonly int64_t key
@@ -20,18 +22,20 @@ cdef class Request:
     cdef Lease waiter
     cdef uint64_t entry     # the HELD entry
     cdef uint64_t token     # of the process that listed the waiter or holds the entry; a forked copy is inert
-    cdef int64_t deserted_since
+    cdef bint is_poll       # timeout=0
 
     cdef object attempt(self)
     cdef object fill(self)
     cdef object step(self, int64_t deadline, bint patient)
     cdef bint may_have_company(self) except -1
     cdef bint is_listed(self) noexcept
+    cdef bint is_hopeless(self, bint has_company) noexcept
     cdef object enlist(self, bint has_company)
     cdef object run(self, object timeout)
-    cdef object wait(self, int64_t deadline)
+    cdef object wait(self, int64_t deadline, object timeout)
     cdef object sleep(self, int64_t until)
     cdef bint make_room_to_wait(self) except -1
     cpdef void withdraw(self) noexcept
     cdef void hold(self, uint64_t entry, uint64_t state) noexcept
+    cdef void release_entry(self) noexcept
     cpdef void cancel(self) noexcept

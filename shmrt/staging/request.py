@@ -1,4 +1,4 @@
-# cython: language_level=3, no_gc=True
+# cython: language_level=3
 # mypy: disable-error-code="attr-defined, has-type"
 """What putting and getting share: each is one `attempt` under the lock, repeated until it succeeds or must give up.
 
@@ -39,13 +39,14 @@ SHORT_SPIN = cython.declare(int64_t, 4_000)
 LONG_SPIN = cython.declare(int64_t, 200_000)  # only while recent waits were shorter, and yielding the core throughout
 SLICE = cython.declare(int64_t, 50_000_000)
 LOCK_GRACE = cython.declare(int64_t, 250_000_000)  # a busy lock is no reason for timeout=0 to fail
-RESTART_GRACE = cython.declare(int64_t, 2_000_000_000)  # a dead consumer's entries keep, so let its successor start
+RESTART_GRACE = cython.declare(int64_t, 2_000_000_000)  # for a dead consumer's successor or a late producer to start
 IDLE = cython.declare(int64_t, 2_000_000_000)  # a taker that has waited this long gives spare memory back
 
 # What an attempt returns, besides None for success and a refusal.
 WAIT, GROW, FILL = object(), object(), object()
 
 
+@cython.no_gc
 @cython.cclass
 class Request:
     """See request.pxd for the fields."""
@@ -100,16 +101,27 @@ class Request:
         return self.waiter is not None and self.waiter.block and self.board.node(self.waiter.block).block.use != LOOSE
 
     @cython.cfunc
+    @cython.exceptval(check=False)
+    def is_hopeless(self, has_company: cython.bint) -> cython.bint:
+        """Whether deaths have left nobody on the other side, and nobody is likely to come."""
+        board: Board = self.board
+        head: cython.pointer[Head] = board.head()
+        is_putter: cython.bint = self.role == PRODUCER
+        if is_putter:
+            is_deserted: cython.bint = head.dead_consumers and not board.count_peers(CONSUMER, has_company)
+        else:
+            may_return: cython.bint = board.find(HELD, self.key) if self.waits_on == WANT_KEY else board.count(HELD)
+            is_deserted = head.dead_producers and not may_return and not board.count_peers(PRODUCER, has_company)
+        since: cython.pointer[int64_t] = board.deserted_since + is_putter
+        since[0] = (since[0] or now()) if is_deserted else 0
+        is_certain: cython.bint = not is_putter and head.dead_producers + head.finishes >= board.producers
+        return is_deserted and (now() - since[0] > RESTART_GRACE or (is_certain and not self.is_poll))
+
+    @cython.cfunc
     def enlist(self, has_company: cython.bint) -> object:
         board: Board = self.board
-        if not board.is_deserted(CONSUMER if self.role == PRODUCER else PRODUCER, has_company):
-            self.deserted_since = 0
-        elif self.role != PRODUCER:
-            return refusals.producers_died
-        elif not self.deserted_since:
-            self.deserted_since = now()
-        elif now() - self.deserted_since > RESTART_GRACE:
-            return refusals.consumers_died
+        if self.is_hopeless(has_company):
+            return refusals.consumers_died if self.role == PRODUCER else refusals.producers_died
         if not self.waiter.block:
             offset: uint64_t = board.new_node(self.key, cython.sizeof(sem_t))
             if not offset:
@@ -129,26 +141,25 @@ class Request:
     @cython.cfunc
     def run(self, timeout: object) -> object:
         deadline: int64_t = deadline_after(timeout)
-        verdict = self.step(_with_grace(deadline), False)
-        if verdict is WAIT:
-            try:
-                verdict = self.wait(deadline)
-            finally:
+        try:
+            verdict = self.step(_with_grace(deadline), False)
+            if verdict is WAIT:
+                verdict = self.wait(deadline, timeout)
+        finally:
+            if self.waiter is not None or self.entry:
                 self.withdraw()
         if verdict is not None:
             raise verdict(self)
         return self
 
     @cython.cfunc
-    def wait(self, deadline: int64_t) -> object:
+    def wait(self, deadline: int64_t, timeout: object) -> object:
         board: Board = self.board
         started: int64_t = now()
         verdict = WAIT
-        if started >= deadline:  # not a wait at all, but what the dead hold must not stand in its way
-            board.next_patrol = 0
-            if board.fixed_head.shelves[HELD].count:
-                verdict = self.step(_with_grace(deadline), False)
-            return refusals.timed_out if verdict is WAIT else verdict
+        self.is_poll = timeout == 0
+        if self.is_poll and not board.fixed_head.shelves[HELD].count and started < board.next_patrol:
+            return refusals.timed_out  # no dead process can be in the way, and the peers were just looked at
         spin_end: int64_t = min(deadline, started + (LONG_SPIN if board.waits_are_brief else SHORT_SPIN))
         while verdict is WAIT and _spin(board.fixed_head, self.seen, started + SHORT_SPIN, spin_end):
             verdict = self.step(_with_grace(deadline), False)
@@ -159,7 +170,8 @@ class Request:
                 board.next_patrol = 0
             verdict = self.step(_with_grace(deadline), True)
             if verdict is WAIT and is_last:
-                return refusals.consumers_died if self.deserted_since else refusals.timed_out
+                is_deserted: cython.bint = self.role == PRODUCER and board.deserted_since[True] and not self.is_poll
+                return refusals.consumers_died if is_deserted else refusals.timed_out
             if verdict is WAIT:
                 if now() >= idle_at and board.try_enter():
                     board.trim()
@@ -211,7 +223,9 @@ class Request:
     @cython.ccall
     @cython.exceptval(check=False)
     def withdraw(self) -> cython.void:
-        """Stop being listed as a waiter."""
+        """Stop being listed as a waiter, and drop a put that is still copying."""
+        if self.entry and not self.holds:
+            self.cancel()
         if self.waiter is not None and self.waiter.block and self.token == self.board.attachment.identity.number:
             self.board.let_go(self.waiter.block)
         self.waiter = None
@@ -230,6 +244,13 @@ class Request:
         board: Board = self.board
         board.attachment.check()
         board.enter(INT64_MAX)
+        self.release_entry()
+        board.leave()
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def release_entry(self) -> cython.void:
+        board: Board = self.board
         if self.entry and self.token == board.attachment.identity.number:
             if self.role == PRODUCER:
                 board.publish(self.entry)
@@ -238,7 +259,6 @@ class Request:
             if self.role != PRODUCER or board.is_finished():
                 board.announce_room()
         self.entry = 0
-        board.leave()
 
     @cython.ccall
     @cython.exceptval(check=False)

@@ -1,10 +1,13 @@
 """A death at each system call of creating, attaching, replacing, unlinking and collecting."""
 
+import itertools
+import sys
+
 import pytest
 
 import shmrt
 from tests.memory.blob import Blob
-from tests.support.processes import Child, segment_files
+from tests.support.processes import Child, in_child, segment_files
 from tests.support.stepping import at_each_system_call
 
 
@@ -76,3 +79,30 @@ def test_collecting():
             child.receive()
         death.during(shmrt.collect_garbage)
         assert_only_remains(before)
+
+
+def test_interrupt_at_each_line_of_a_replacement_leaves_the_old_or_the_new(naming):
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if "shmrt/memory" in frame.f_code.co_filename:
+                if event == "line" and next(lines) == line:
+                    raise KeyboardInterrupt
+                return trace
+
+        sys.settrace(trace)
+        try:
+            return Blob(fill=lambda: b"new", if_exists="replace", **naming)
+        except KeyboardInterrupt:
+            return None
+        finally:
+            sys.settrace(None)
+
+    for line in itertools.count(step=3):
+        Blob(fill=lambda: b"old", if_exists="replace", **naming).close()
+        finished = in_child(lambda line: interrupt_at(line) is not None, line)
+        assert Blob(**naming).read() in ([b"new"] if finished else [b"old", b"new"])
+        if finished:
+            break
+    shmrt.collect_garbage()

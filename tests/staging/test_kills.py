@@ -143,8 +143,9 @@ def test_death_while_growing(make):
         staging = make()
         staging.put(1, payload(1, SIZE))
         finished = death.during(lambda: staging.put(2, large))  # noqa: B023
-        staging.put(3, payload(3, 700_000))
+        staging.put(3, payload(3, 70_000))
         assert drain(staging) in ([[1, 2, 3]] if finished else [[1, 3], [1, 2, 3]])
+        assert staging.stats()["shared_bytes"] <= 2 << 20
 
 
 def test_stopped_lock_holder_is_not_robbed_and_timeouts_fire(staging):
@@ -230,3 +231,20 @@ def test_entry_that_keeps_killing_its_claimers_is_reported(staging):
         pass
     assert caught.value.key == 0 and np.array_equal(caught.value.load(), payload(0))
     assert staging.take_smallest() == (1, "next")
+
+
+def test_late_producer_does_not_pass_for_a_dead_ones_replacement(make):
+    staging = make(producers=2)
+    until_dead(lambda: (staging.put(0, 0), die()))
+    in_child(lambda: (staging.put(1, 1), staging.finish()))
+    with staging.claim(0), pytest.raises(shmrt.PeerDiedError):
+        staging.take(2)
+
+
+def test_poller_learns_in_the_end_that_a_process_of_several_producers_died(make):
+    staging = make(producers=2)
+    until_dead(lambda: (staging.put(0, 0), die()))
+    with pytest.raises(shmrt.PeerDiedError):
+        while True:
+            with contextlib.suppress(TimeoutError):
+                staging.take(1, timeout=0)

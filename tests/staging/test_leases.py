@@ -1,5 +1,8 @@
 """An array never changes or dangles under its holder, and its memory comes back afterwards."""
 
+import gc
+import os
+
 import numpy as np
 import pytest
 
@@ -129,3 +132,56 @@ def test_closed_handle_refuses(staging):
     for call in (lambda: staging.put(0, 0), staging.take_smallest, staging.keys, staging.stats, staging.finish):
         with pytest.raises(shmrt.ResourceClosedError):
             call()
+
+
+@pytest.mark.parametrize("between", ["os.waitpid(os.fork() or os._exit(0), 0)", "pass"], ids=["forks", "handles"])
+def test_kept_arrays_do_not_use_up_descriptors(between):
+    source = f"""
+        import os, pickle, resource, numpy as np, shmrt
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        staging, kept = shmrt.OrderedStagingMap(), []
+        for key in range(100):
+            with pickle.loads(pickle.dumps(staging)) as handle:
+                handle.put(key, np.full(1000, key))
+                kept.append(handle.take(key))
+            {between}
+        print(all((array == key).all() for key, array in enumerate(kept)))
+    """
+    assert run_python(source, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}) == "True"
+
+
+def test_array_dropped_beside_a_fork_comes_back_though_another_is_kept(staging):
+    for key, size in enumerate((1000, 1_000_000)):
+        staging.put(key, payload(key, size))
+    small, large = staging.take(0), staging.take(1)
+    with Child(lambda pipe: pipe.recv(), talks=True):
+        del large
+        assert staging.stats()["used_bytes"] > 8_000_000
+    assert staging.stats()["used_bytes"] < 10_000
+    churn(staging)
+    assert not small.any()
+
+
+def test_racing_large_puts_wait_rather_than_fill_a_small_shm():
+    source = """
+        import multiprocessing, numpy as np, shmrt
+        staging = shmrt.OrderedStagingMap(capacity=1, producers=4)
+        def produce(first):
+            for key in range(first, 12, 4):
+                staging.put(key, np.ones(18 << 20, np.uint8))
+            staging.finish()
+        for first in range(4):
+            multiprocessing.get_context("fork").Process(target=produce, args=(first,)).start()
+        print(sum(1 for _ in staging))
+    """
+    assert run_python(source, prefix=small_shm()) == "12"
+
+
+def test_arrays_and_open_claims_in_a_reference_cycle_are_released(staging):
+    staging.put(0, payload(0))
+    staging.put(1, payload(1))
+    cycle = [staging.take(0), staging.claim()]
+    cycle += [cycle[1].__enter__(), cycle]
+    del cycle
+    gc.collect()
+    assert staging.keys() == [1] and staging.stats()["used_bytes"] < 9000

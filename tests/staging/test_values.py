@@ -1,11 +1,13 @@
 """What goes in comes out, and what cannot is refused."""
 
 import datetime
+import gc
 
 import numpy as np
 import pytest
 
 import shmrt
+from shmrt.staging import control
 from tests.support.processes import in_child
 
 GRID = np.arange(6000, dtype=np.float32).reshape(20, 300)
@@ -196,3 +198,39 @@ def test_absurd_reservations_are_refused_at_once(staging, shape):
     with pytest.raises((shmrt.InvalidArgumentError, shmrt.SharedMemoryFullError)), staging.reserve(0, shape, "int8"):
         pass
     assert staging.stats()["shared_bytes"] < 1 << 20
+
+
+class Moody:
+    willing = False
+
+    def __reduce__(self):
+        return rebuild_moody, ()
+
+
+def rebuild_moody():
+    return 1 / Moody.willing
+
+
+def test_value_that_will_not_unpickle_is_not_lost(staging, monkeypatch):
+    staging.put(4, [Moody()])
+    with pytest.raises(shmrt.UnreadableEntryError, match="ZeroDivisionError") as caught:
+        staging.take_smallest()
+    monkeypatch.setattr(Moody, "willing", True)
+    assert (caught.value.key, caught.value.load()) == (4, [1])
+
+
+def test_finalizers_never_meet_the_lock(staging):
+    owners, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(watch := lambda *_: owners.append(control.glance(staging._board)["lock_holder"]))
+    gc.set_threshold(1)
+    try:
+        for key in range(2):
+            litter = [(key,) * size for size in range(2, 8) for _ in range(2100)]  # empties the tuples' free lists
+            staging.put(key, {"x": GRID})
+            with staging.claim():
+                len(staging), staging.keys(), staging.stats(), staging.skip(-1), staging.clear()
+            del litter
+    finally:
+        gc.callbacks.remove(watch)
+        gc.set_threshold(*thresholds)
+    assert set(owners) == {None}

@@ -32,8 +32,8 @@ _ptrace.argtypes = [ctypes.c_long] * 4
 def at_each_write(stride=1, *, always=False):
     """Steps are the machine instructions that change a segment which the child had mapped when the action began.
 
-    Stepping costs tens of microseconds an instruction: keep the action to compiled calls and the segments small. To keep
-    `make test` short, this only samples the steps, unless `always` or SHMRT_TEST_EVERY_STEP is set, as in CI.
+    Stepping costs tens of microseconds an instruction: keep the action to compiled calls and the segments small. To
+    keep `make test` short, this samples the steps, unless `always` or SHMRT_TEST_EVERY_STEP is set, as in CI.
     """
     return _deaths(SINGLESTEP, stride if always or os.environ.get("SHMRT_TEST_EVERY_STEP") else 5 * stride)
 
