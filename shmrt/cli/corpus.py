@@ -39,7 +39,8 @@ def opened(path: Path | None) -> Iterator[Corpus]:
             example = next((f" For example, {file!r} {fault}." for file, fault in skipped.items()), "")
             raise InvalidArgumentError(f"{str(folder)!r} holds no LMDB and no UTF-8 text.{example}")
         with shmrt.LMDBDataset(scratch) as records:
-            yield Corpus(folder, records, len(files) - len(skipped) + unlisted, skipped)
+            # Python's own tests have files in odd encodings on purpose, and those are not the user's concern.
+            yield Corpus(folder, records, len(files) - len(skipped) + unlisted, skipped if path else {})
 
 
 def _holds_lmdb(folder: Path) -> bool:

@@ -72,7 +72,7 @@ def check_memory_limit(shm_size: int, root: Path = Path("/")) -> Finding:
     return Finding(
         "memory limit",
         "warning",
-        f"{size(limit)}, which {DIRECTORY} can outgrow: the kernel would kill a process before it is full",
+        f"{size(limit)}, which {DIRECTORY} can outgrow: running out would get a process killed",
         f"Make {DIRECTORY} smaller than the limit, or raise the limit (`docker run --memory`, resources.limits.memory).",
     )
 
