@@ -69,7 +69,7 @@ def demo_small():
 
 @case
 def demo_large():
-    yield whole_demo("`shmrt demo` on eight times as much text", 8, 2)
+    yield whole_demo("`shmrt demo` on twenty copies of it", 20, 2)
 
 
 @case

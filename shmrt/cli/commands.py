@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs when it runs, so that all of them start quickly."""
 
+import math
 from pathlib import Path
 
 import click
@@ -77,6 +78,8 @@ def top(container: str | None, interval: float, count: int | None, wants_json: b
     """Watch your resources, live. Press q to quit."""
     from shmrt.cli import top
 
+    if math.isnan(interval):  # which passes click's range check
+        raise click.UsageError("--interval must be a number of seconds.")
     top.watch(container, interval, count, wants_json=wants_json)
 
 

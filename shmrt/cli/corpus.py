@@ -14,6 +14,7 @@ from shmrt.errors import InvalidArgumentError
 
 RECORD_CHARACTERS = 1 << 16
 _HELD_BYTES = 16 << 20  # a larger file is read twice, as none of it may count unless all of it is text
+_NOT_THE_LIBRARY = ("site-packages", "dist-packages", "__pycache__", "test", "tests", "idle_test")
 _LMDB_ENDINGS = (".lmdb", ".mdb", "-lock")
 
 
@@ -39,8 +40,7 @@ def opened(path: Path | None) -> Iterator[Corpus]:
             example = next((f" For example, {file!r} {fault}." for file, fault in skipped.items()), "")
             raise InvalidArgumentError(f"{str(folder)!r} holds no LMDB and no UTF-8 text.{example}")
         with shmrt.LMDBDataset(scratch) as records:
-            # Python's own tests have files in odd encodings on purpose, and those are not the user's concern.
-            yield Corpus(folder, records, len(files) - len(skipped) + unlisted, skipped if path else {})
+            yield Corpus(folder, records, len(files) - len(skipped) + unlisted, skipped)
 
 
 def _holds_lmdb(folder: Path) -> bool:
@@ -56,7 +56,7 @@ def _files_in(folder: str, skipped: dict[str, str], *, only_source: bool) -> lis
     def note(error: OSError) -> None:
         skipped[error.filename] = f"cannot be read: {error.strerror}"
 
-    left_out = ("site-packages", "dist-packages", "__pycache__") if only_source else ()
+    left_out = _NOT_THE_LIBRARY if only_source else ()
     files = []
     for parent, folders, names in os.walk(folder, onerror=note):
         folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]

@@ -22,6 +22,8 @@ from shmrt.errors import CorruptDataError
 Numbers = NDArray[np.int64]
 
 _BATCH_BYTES = 1 << 17  # of text, so that a batch's words stay in a core's cache
+_BYTES_PER_NEW_WORD, _MOST_RESERVED = 64, 400_000  # a guess that spares the tables their first doublings
+_PRIVATE_KIB = re.compile(rb"^\S+ ...p .*?^Private_Dirty: +(\d+)", re.M | re.S)
 _SKIPS_SHOWN = 3
 
 
@@ -69,6 +71,8 @@ def count_words(records: shmrt.LMDBDataset, tokenizer: Tokenizer, workers: int |
     """Fill the tokenizer's tables, and return the figures of the run."""
     began, text_bytes = time.perf_counter(), records.summary()["value_bytes"]
     batch_size = min(max(_BATCH_BYTES * len(records) // max(text_bytes, 1), 1), _BATCH_BYTES // 8)
+    for table in (tokenizer.ids, tokenizer.counts):
+        table.reserve(min(text_bytes // _BYTES_PER_NEW_WORD, _MOST_RESERVED))
     tally = np.zeros(0, np.int64)
     with (
         shmrt.Loader(records, batch_size, num_workers=workers, collate_fn=tokenizer, start_method="fork") as loader,
@@ -105,10 +109,9 @@ def _tallied(tally: Numbers, ids: Numbers) -> Numbers:
 
 
 def _private_bytes(pid: int) -> int:
-    """The process's memory outside shared segments and files. A page that it shares since a fork counts in part."""
+    """The memory that only this process uses: the pages that it has written in mappings that are not shared."""
     with suppress(OSError):  # it may just have been killed
-        if found := re.search(r"^Pss_Anon:\s*(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M):
-            return int(found[1]) * 1024
+        return 1024 * sum(map(int, _PRIVATE_KIB.findall(Path(f"/proc/{pid}/smaps").read_bytes())))
     return 0
 
 

@@ -73,7 +73,7 @@ def check_memory_limit(shm_size: int, root: Path = Path("/")) -> Finding:
         "memory limit",
         "warning",
         f"{size(limit)}, which {DIRECTORY} can outgrow: running out would get a process killed",
-        f"Make {DIRECTORY} smaller than the limit, or raise the limit (`docker run --memory`, resources.limits.memory).",
+        f"Make {DIRECTORY} smaller than the limit, or raise the limit, as with `docker run --memory`.",
     )
 
 

@@ -1,6 +1,7 @@
 """`shmrt load`: fills a new table or replaces the contents of one in use. If it fails, nothing has changed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,56 +12,30 @@ from shmrt.cli import naming, output, parquet, tables, vocabulary
 from shmrt.errors import InvalidArgumentError, ResourceExistsError, ResourceMismatchError
 
 _SAVED_TABLE, _PARQUET = b"PK\x03\x04", b"PAR1\x15"  # what such files start with
-_BATCH_ROWS = 1 << 16
 
 
 def load(name: str, container: str, file: Path, *, key: str | None, value: str | None, encoding: str) -> dict[str, Any]:
     if not name:
         raise InvalidArgumentError("NAME cannot be empty.")
-    with file.open("rb") as stream:
+    with file.open("rb") as stream, output.progress("Loading"):
         start, warnings = stream.peek(), []
-        is_parquet = start.startswith(_PARQUET) or file.suffix == ".parquet"
-        if not is_parquet and (key, value) != (None, None):
+        if start.startswith(_PARQUET) or file.suffix == ".parquet":
+            facts = _load_columns(name, container, *parquet.read_columns(file, key, value))
+        elif (key, value) != (None, None):
             raise InvalidArgumentError(f"--key and --value name Parquet columns, and {str(file)!r} is no Parquet file.")
-        if is_parquet:
-            with output.progress("Reading"):
-                columns = parquet.read_columns(file, key, value)
-            facts = _load_columns(name, container, *columns)
         elif start.startswith(_SAVED_TABLE) or file.suffix == ".npz":
-            facts = _load_saved(name, container, file)
+            create = partial(shmrt.DenseHashTable.load, file)
+            facts = _create_or_refill(name, container, create, lambda table: table.restore(file))
         else:
-            with output.progress("Reading"):
-                tokens = vocabulary.read_tokens(stream.read(), encoding, str(file))
-                warnings = vocabulary.oddities(tokens)
-            schema = {"key_dtype": str, "value_dtype": "int64"}
+            tokens = vocabulary.read_tokens(stream.read(), encoding, str(file))
+            schema, warnings = {"key_dtype": str, "value_dtype": "int64"}, vocabulary.oddities(tokens)
             facts = _load_columns(name, container, schema, tokens, np.arange(len(tokens)))
     return facts | {"warnings": warnings}
 
 
-def _load_saved(name: str, container: str, file: Path) -> dict[str, Any]:
-    with output.progress("Loading"):
-        return _create_or_refill(
-            name,
-            container,
-            lambda **naming: shmrt.DenseHashTable.load(file, **naming),
-            lambda table: table.restore(file),
-        )
-
-
 def _load_columns(name: str, container: str, schema: dict[str, Any], keys: Any, values: Any) -> dict[str, Any]:
-    with output.progress("Loading", len(keys)) as advance:
-
-        def batches() -> Iterator[tuple[Any, Any]]:
-            for start in range(0, len(keys), _BATCH_ROWS):
-                yield keys[start : start + _BATCH_ROWS], values[start : start + _BATCH_ROWS]
-                advance(_BATCH_ROWS)
-
-        return _create_or_refill(
-            name,
-            container,
-            lambda **naming: shmrt.DenseHashTable(**schema, data=batches, **naming),
-            lambda table: table.replace(batches()),
-        )
+    create = partial(shmrt.DenseHashTable, **schema, data=(keys, values))
+    return _create_or_refill(name, container, create, lambda table: table.replace(keys, values))
 
 
 def _create_or_refill(

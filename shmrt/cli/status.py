@@ -154,7 +154,8 @@ def show_all(rows: list[Facts]) -> None:
 
 
 def show_one(row: Facts) -> None:
-    fields = list(output.labelled({name: value for name, value in row.items() if name not in _NOT_COUNTERS}))
+    unlimited = {limit: "none" for limit in ("capacity", "memory_limit") if row.get(limit) == 0}
+    fields = list(output.labelled({name: row[name] for name in row if name not in _NOT_COUNTERS} | unlimited))
     for pid in row["processes"]:
         roles = [role for role in ("producer", "consumer") if pid in row.get(f"{role}_processes", ())]
         fields.append(("process", " ".join([str(pid), process(pid)[0], *(f"({role})" for role in roles)])))

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from shmrt.errors import CorruptDataError, DuplicateKeyError, InvalidArgumentError
 
 _BYTE_ORDER_MARK = "\ufeff"
@@ -34,7 +36,8 @@ def _with_plain_line_ends(text: str) -> str:
 
 
 def _refuse_repeats(tokens: list[str], file: str) -> None:
-    if len(set(tokens)) < len(tokens):
+    hashes = np.sort(np.fromiter(map(hash, tokens), np.int64, len(tokens)))  # far smaller and quicker than a set
+    if (hashes[1:] == hashes[:-1]).any():
         first_lines: dict[str, int] = {}
         for line, token in enumerate(tokens, 1):
             if (first := first_lines.setdefault(token, line)) != line:

@@ -165,6 +165,7 @@ def long_job(tmp_path_factory):
 
 def start(folder):
     command = [*COMMAND, "demo", folder, "--workers", "2", "--json", *map(str, EVERY_WORD)]
+    command = ["env", "--default-signal=INT", *command]  # a suite that runs in the background passes it on as ignored
     return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 

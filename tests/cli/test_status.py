@@ -19,7 +19,29 @@ def test_help_version_and_usage_errors():
     assert "doctor" in run()
     assert shmrt.__version__ in run("--version")
     assert "No such command" in failure("frobnicate", status=2)
+    assert "--interval" in failure("top", "--interval", "nan", status=2)
     assert "shmrt stat --help" in failure("stat", status=2)
+
+
+def test_a_full_disk_gets_one_line(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    assert "No space left" in failure("ls", prefix=["sh", "-c", '"$@" >/dev/full', "sh"])
+
+
+def test_ctrl_c_inside_a_finalizer_still_ends_the_command():
+    source = """
+        import signal, time, shmrt.cli
+        class Interrupted:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+        shmrt.collect_garbage = lambda: [Interrupted() and None, time.sleep(3600)]
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            shmrt.cli.main(["gc"])
+        except SystemExit as ending:
+            print(ending.code)
+    """
+    assert run_python(source) == "130"
 
 
 def test_importing_shmrt_loads_no_command_line():
