@@ -19,7 +19,10 @@ def segment_of(name: str, container: str) -> str:
 
 
 def not_found(name: str, container: str) -> ResourceNotFoundError:
-    elsewhere = [row.container for row in survey().live if row.shared_name == name and row.container != container]
+    found = survey()
+    if any((row.shared_name, row.container) == (name, container) for row in found.building):
+        return ResourceNotFoundError(f"{quote(name, container)} is still being built. Try again when it is complete.")
+    elsewhere = [row.container for row in found.live if row.shared_name == name and row.container != container]
     remedy = f"There is one with --container {elsewhere[0]!r}." if elsewhere else "`shmrt ls` lists what there is."
     return ResourceNotFoundError(f"no resource is named {quote(name, container)}. {remedy}")
 

@@ -65,9 +65,9 @@ def _with_counters(row: Facts, cls: Any) -> Facts:
     with suppress(ShmrtError, StillBuilding):  # it may have gone since the survey
         if cls and (segment := Segment.open(row["segment"], row["segment"])):
             with cls._from_segment(segment, readonly=True) as handle:
-                counters = handle.stats()
+                counters = handle._stats()  # `stats()` would list /dev/shm again for each resource
     entries = counters.pop("size", counters.get("entries"))
-    return row | {"entries": entries} | counters | row  # the survey's processes are without this one
+    return row | {"entries": entries} | counters
 
 
 def name_of(row: Facts) -> str:

@@ -126,6 +126,18 @@ def test_stopped_lock_holders_hang_nothing(container):
             assert run_json("stat", "queue", "--container", container)["entries"] == 5000
 
 
+def build_for_ever(pipe, container):
+    shmrt.DenseHashTable(str, str, data=lambda: pipe.send(None) or pipe.recv(), shared_name="t", container=container)
+
+
+def test_a_table_that_is_being_built(container):
+    with Child(build_for_ever, container, talks=True) as builder:
+        builder.receive()
+        assert "t: its creator is still filling it" in run("ls", "--container", container)
+        assert run_json("stat", "t", "--container", container)["processes"] == [builder.pid]
+        assert "still being built" in failure("get", "t", "key", "--container", container)
+
+
 def test_top_follows_changes_and_quits(container):
     with on_terminal("top", "--container", container, "--interval", 0.05) as terminal:
         terminal.wait_for("0 resources")
