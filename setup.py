@@ -25,7 +25,7 @@ extensions = [
         include_dirs=[numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         # Shared memory is read through several pointer types, which strict aliasing forbids.
-        extra_compile_args=["-O2", "-g0", "-fno-strict-aliasing"],
+        extra_compile_args=["-O2", "-g0", "-fno-strict-aliasing", "-Wno-sign-compare"],
     )
     for source in sorted(Path("shmrt").rglob("*.py"))
     if source.read_bytes().startswith(b"# cython:")

@@ -43,9 +43,9 @@ _HOMES = {
 }
 _SUBMODULES = ("ray", "snapshot", "torch")
 
-__all__ = [*errors.__all__, *_HOMES]
-
 if TYPE_CHECKING:
+    from shmrt import snapshot as snapshot
+    from shmrt import torch as torch
     from shmrt.datasets.dataset import LMDBDataset as LMDBDataset
     from shmrt.datasets.samples import LMDBSamples as LMDBSamples
     from shmrt.datasets.writer import write_lmdb as write_lmdb
@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from shmrt.tensor.sparse import SparseTensor as SparseTensor
     from shmrt.tensor.strings import StringTensor as StringTensor
 else:
+    __all__ = [*(name for name in vars(errors) if name.endswith("Error")), *_HOMES]
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:

@@ -156,6 +156,3 @@ class WorkerDiedError(WorkerError):
 
 class SampleTimeoutError(WorkerError, TimeoutError):
     """A sample took longer than the loader's `timeout`. The message holds the worker's stack."""
-
-
-__all__ = [name for name in dir() if name.endswith("Error")]

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from io import FileIO
+from itertools import starmap
 from typing import TypeVar
 
 from shmrt.errors import ResourcePermissionError, ShmrtError, WaitTimeoutError
@@ -36,14 +37,18 @@ class File(FileIO):
     __del__ = FileIO.close  # without a ResourceWarning, and without Python code in which an interrupt would be lost
 
 
+def _own(opener: Callable[..., int], *arguments: object) -> File:
+    """`File(opener(*arguments))`, with no bytecode between the two calls at which an interrupt could strike."""
+    return next(map(partial(File, mode="r+"), starmap(opener, [arguments])))
+
+
 def new_file(memfd_name: str | None = None) -> File:
     """An empty, held file with no name yet."""
     with attempting("create a segment"):
         if memfd_name:
-            file = File(memfd_name, "r+", opener=lambda name, _: os.memfd_create(name))
+            file = _own(os.memfd_create, memfd_name)
         else:
-            flags = os.O_TMPFILE | os.O_RDWR | os.O_CLOEXEC
-            file = File(names.DIRECTORY, "r+", opener=lambda path, _: os.open(path, flags, 0o600))
+            file = _own(os.open, names.DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600)
         os.fchmod(file.fileno(), 0o600)  # whatever the umask
     share_byte(file.fileno(), HOLD)
     return file
@@ -54,7 +59,7 @@ def open_file(name: str) -> File | None:
     path = names.path_of(name)
     with attempting(f"open {path}"):
         try:
-            file = File(path, "r+", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+            file = _own(os.open, path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
         except OSError as error:

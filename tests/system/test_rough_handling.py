@@ -95,7 +95,7 @@ def test_interrupts_at_random_moments_leave_everything_usable(container):
         return interrupts, staging.stats()["held"], psutil.Process().num_fds() - descriptors
 
     interrupts, held, leaked_descriptors = in_child(suffer)
-    assert interrupts > 300 and held == 0 and leaked_descriptors < 10
+    assert interrupts > 300 and held == 0 and leaked_descriptors < 5
     rows = table.export()[1]
     assert len(rows) == len(table) and (rows == rows[:, :1]).all()
 
