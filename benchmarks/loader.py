@@ -282,7 +282,8 @@ def other_shapes():
     def pad(samples):
         return torch.nn.utils.rnn.pad_sequence([*samples, torch.zeros(256, dtype=torch.int64)], batch_first=True)[:-1]
 
-    features = torch.arange(100_000 * 32, dtype=torch.float32).view(-1, 32)
+    # Made by NumPy: a contender forked after PyTorch has used its threads would hang on using them itself.
+    features = torch.from_numpy(np.arange(100_000 * 32, dtype=np.float32).reshape(-1, 32))
     nests = [(row, {"id": str(i), "box": [i, 1.5], "mask": row > 9}) for i, row in enumerate(features[:20_000].numpy())]
     for work, dataset, workers, options in (
         ("A TensorDataset, no workers", torch.utils.data.TensorDataset(features, features[:, 0]), 0, {}),

@@ -289,6 +289,8 @@ class _TorchCollator(Collator):
             and len(set(map(attrgetter("shape", "dtype"), items))) == 1
         ):
             return self.stack_arrays(items, first.dtype, tensor=True)
+        if type(first) is int and set(map(type, items)) == {int}:
+            return torch.from_numpy(np.array(items, np.int64))
         return data.default_collate(items)
 
 

@@ -1,5 +1,6 @@
 """Makes one batch: reads its samples, transforms and collates them, and finds the sample to blame for an exception."""
 
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmrt.datasets import LMDBArrays, LMDBDataset
-from shmrt.errors import SampleTimeoutError, WorkerDiedError
+from shmrt.errors import (
+    DatasetChangedError,
+    ResourceClosedError,
+    ResourceGoneError,
+    SampleTimeoutError,
+    WorkerDiedError,
+)
 from shmrt.loader.collation import Collator
 from shmrt.loader.gathering import Gather
 from shmrt.loader.pool import Casualty
@@ -18,6 +25,7 @@ from shmrt.tensor.shared_list import SharedList
 
 # Reading these runs none of the user's code, so it needs no seeding.
 _PLAIN_DATASETS = (np.ndarray, np.memmap, list, tuple, range, LMDBArrays, LMDBDataset, SharedList)
+_NOT_THE_SAMPLES_FAULT = (DatasetChangedError, ImportError, ResourceClosedError, ResourceGoneError)  # never skipped
 
 Skips = list[tuple[Any, str]]  # indices, and what was wrong with each
 
@@ -68,10 +76,9 @@ class BatchMaker:
             except Exception:
                 pass  # reading one sample at a time finds which is at fault
         if not self._needs_seeding:
-            return self._batch(as_indices(indices), [NO_SAMPLE], self._collator())
+            return self._batch(as_indices(indices), [NO_SAMPLE], self._collator(), None)
         with SavedGlobals():
-            seed_globals(plan.seed(step))
-            return self._batch(as_indices(indices), [NO_SAMPLE], self._collator())
+            return self._batch(as_indices(indices), [NO_SAMPLE], self._collator(), plan.seed(step))
 
     def serve(self, desk: Desk, plan: Plan, step: int, listed: Any) -> None:
         indices = plan.indices(step, listed)
@@ -82,26 +89,30 @@ class BatchMaker:
                 pass  # as in `make`
         indices = as_indices(indices)
         if desk.is_retry and self._reads_batches:  # if a sample kills this worker too, the board will say which
-            self._each(self._read_one, indices, indices, desk.board, [])
-        if self._needs_seeding:
             seed_globals(plan.seed(step))
-        collator = self._collator(in_place=True)
-        publish(desk, self._batch(indices, desk.board, collator), collator)
+            self._each(self._read_one, indices, indices, desk.board, [])
+        collator, seed = self._collator(in_place=True), plan.seed(step) if self._needs_seeding else None
+        publish(desk, self._batch(indices, desk.board, collator, seed), collator)
 
     def collated(self, samples: Any, collator: Collator) -> Any:
         if self._single:
             return samples[0] if self._collate_fn is None else self._collate_fn(samples[0])
         return collator.collate(samples) if self._collate_fn is None else self._collate_fn(samples)
 
-    def _batch(self, indices: list[Any], board: Any, collator: Collator) -> Any:
+    def _batch(self, indices: list[Any], board: Any, collator: Collator, seed: int | None) -> Any:
         skips: Skips | None = [] if self.skip else None
-        indices, samples = self._read(indices, board, skips)
-        if skips and not indices:
+        had_torch = "torch" in sys.modules
+        if seed is not None:
+            seed_globals(seed)
+        good, samples = self._read(indices, board, skips)
+        if not had_torch and "torch" in sys.modules:  # the dataset has just imported it, and found it unseeded
+            return self._batch(indices, board, collator, seed)
+        if skips and not good:
             return [], skips
         try:
             batch = self.collated(samples, collator)
         except Exception as error:
-            error.add_note(f"Raised while collating {_name(indices)}.")
+            error.add_note(f"Raised while collating {_name(good)}.")
             raise
         return batch if skips is None else ([batch], skips)
 
@@ -140,7 +151,7 @@ class BatchMaker:
             try:
                 results.append(function(item))
             except Exception as error:
-                if skips is None:
+                if skips is None or isinstance(error, _NOT_THE_SAMPLES_FAULT):
                     _blame(error, indices[board[POSITION]])
                     raise
                 skips.append((indices[board[POSITION]], "".join(traceback.format_exception_only(error)).strip()))

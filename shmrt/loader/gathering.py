@@ -14,6 +14,7 @@ from shmrt.loader.worker import Desk
 from shmrt.tensor import pytorch
 from shmrt.tensor.blank import Blank
 from shmrt.tensor.dtypes import Array
+from shmrt.tensor.shared_tensor import SharedTensor
 
 _BYTES_PER_THREAD = 2**20  # less is copied before a thread has woken
 _MOST_THREADS = 4  # enough to use up the memory's bandwidth
@@ -39,7 +40,7 @@ class ArrayGather:
 
     @staticmethod
     def suits(dataset: Any) -> bool:
-        return type(dataset) in (np.ndarray, np.memmap, LMDBArrays) and dataset.dtype.kind not in "OT"
+        return type(dataset) in (np.ndarray, np.memmap, LMDBArrays, SharedTensor) and dataset.dtype.kind not in "OT"
 
     def read(self, indices: Any) -> Any:
         rows = self._rows(indices, None)

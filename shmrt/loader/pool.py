@@ -38,11 +38,12 @@ from shmrt.loader.worker import IDLE, NO_SAMPLE, POSITION, ROUND, ROUND_SHIFT, S
 from shmrt.staging.map import OrderedStagingMap
 
 DEATHS_PER_SAMPLE = 4  # fewer might be chance, such as the kernel's choice when memory runs out
-DEATHS_WHILE_STARTING = 20
+DEATHS_ELSEWHERE = 16  # while starting or between samples, where a kill is more likely to have come from outside
 _POLL_SECONDS = 0.02  # how often a wait looks at the workers
 _START_SECONDS = 120.0  # what a start may take, on top of the timeout
 _EXIT_SECONDS = 0.25  # what a closing pool gives busy workers
 _MOST_WORKERS = 16  # unless the user asks for more
+_CLOSED = "the workers have been closed."
 
 # Only the parent may hold the writing end of a lifeline. The lock keeps a fork from finding one that is not listed.
 _lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
@@ -165,6 +166,7 @@ class WorkerPool:
         self._settled: dict[int, Any] = {}  # by number: results that a death brought to light
         self._deaths: dict[int, list[int]] = {}  # by number: the positions at which workers died
         self._task_keys = itertools.count(1, 2**ROUND_SHIFT)
+        self._next_look = 0.0
         self._replacing = threading.RLock()
         self._tasks, self._results = OrderedStagingMap(backing="memfd"), OrderedStagingMap(backing="memfd")
         self._results.put(-1, None)  # as a producer that is alive, this keeps a wait from ending when all workers die
@@ -202,9 +204,12 @@ class WorkerPool:
     def submit(self, worker_number: int, context: Any, requests: list[tuple[int, Any]]) -> None:
         """Queue `(number, request)` pairs for one worker. `context` is what they have in common."""
         worker = self._workers[worker_number]
-        self._send(worker, context, requests, ())
         for number, request in requests:
             self._pending[number] = worker, context, request
+        try:
+            self._send(worker, context, requests, ())
+        except (StagingAbortedError, ResourceClosedError):
+            raise ResourceClosedError(_CLOSED) from None
 
     def request(self, number: int) -> Any:
         """The request whose result has not been released yet."""
@@ -215,6 +220,9 @@ class WorkerPool:
 
         Afterwards `release` the request, or `submit` it again.
         """
+        if number is None and time.monotonic() > self._next_look:  # the others' results would hide a death
+            self._next_look = time.monotonic() + _POLL_SECONDS
+            self._supervise()
         while True:
             if self._settled:
                 found = min(self._settled) if number is None else number
@@ -229,9 +237,9 @@ class WorkerPool:
             except (WaitTimeoutError, PeerDiedError):
                 if deadline is not None and time.monotonic() > deadline:
                     raise WaitTimeoutError("the worker did not answer within the timeout.") from None
-                self.supervise(number)
+                self._supervise(number)
             except (StagingAbortedError, ResourceClosedError):
-                raise ResourceClosedError("the workers have been closed.") from None
+                raise ResourceClosedError(_CLOSED) from None
 
     def release(self, number: int) -> None:
         del self._pending[number]
@@ -258,12 +266,12 @@ class WorkerPool:
         for ticket in self._results.keys():  # noqa: SIM118
             self._results.take(ticket)  # `clear` would give back memory that the next round needs
 
-    def supervise(self, number: int | None = None) -> None:
+    def _supervise(self, number: int | None = None) -> None:
         """Replace the worker that has request `number`, or any worker, if it has died or stalled."""
         for worker in self._workers if number is None else [self._pending[number][0]]:
             with self._replacing:
                 if not self._finalizer.alive:
-                    raise ResourceClosedError("the workers have been closed.")
+                    raise ResourceClosedError(_CLOSED)
                 if worker.process is None:  # it was withdrawn, or its last start was refused
                     self._rescue(worker)
                     self._restart(worker)
@@ -287,7 +295,7 @@ class WorkerPool:
         ticket, position = worker.sighting[0][:2] if stalled else (worker.board[TICKET], worker.board[POSITION])
         stack = f"\n{stack}" if stack else ""
         worker.failed_starts = worker.failed_starts + 1 if ticket == STARTING else 0
-        if ticket == STARTING and (stalled or code >= 0 or worker.failed_starts >= DEATHS_WHILE_STARTING):
+        if ticket == STARTING and (stalled or code >= 0 or worker.failed_starts >= DEATHS_ELSEWHERE):
             raise WorkerDiedError(
                 f"worker {worker.number} {'stalled' if stalled else ending} while starting; see what it printed. Under "
                 f"'spawn' and 'forkserver', a script must keep its work under `if __name__ == '__main__':`.{stack}"
@@ -299,12 +307,13 @@ class WorkerPool:
         if ticket != IDLE and number in self._owed_by(worker):
             deaths = self._deaths.setdefault(number, [])
             deaths.append(position)
+            limit = DEATHS_ELSEWHERE if position == NO_SAMPLE and code == -signal.SIGKILL else DEATHS_PER_SAMPLE
             # A stall outside any one sample gets one more try, in which the job can narrow it down.
             if stalled and (position != NO_SAMPLE or len(deaths) > 1):
                 account = f"took longer than the timeout of {self._timeout:g} s, so its worker was replaced.{stack}"
                 self._settled[number] = Casualty(position, True, account)
-            elif deaths.count(position) >= DEATHS_PER_SAMPLE:
-                account = f"has killed {DEATHS_PER_SAMPLE} workers; the last {ending}.{stack}"
+            elif deaths.count(position) >= limit:
+                account = f"has killed {limit} workers; the last {ending}.{stack}"
                 self._settled[number] = Casualty(position, False, account)
             if number in self._settled:
                 del self._deaths[number]
@@ -387,5 +396,6 @@ def _shut_down(owner: int, workers: list[_Worker], tasks: OrderedStagingMap, res
             if worker.board[TICKET] != STARTING:
                 worker.has_ended(max(0.0, deadline - time.monotonic()))
             worker.end()
+    results.clear()  # a batch that is kept must not keep the memory of all the others
     tasks.close()
     results.close()

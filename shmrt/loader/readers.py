@@ -3,6 +3,7 @@
 import itertools
 import os
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ class ReaderPool:
         except queue.Empty:
             raise WaitTimeoutError(f"all {self.num_workers} readers stayed busy for {timeout:g} s.") from None
         try:
-            result = self._ask(crew.pool, reader, indices, deadline)
+            result = self._ask(crew, reader, indices, deadline)
         finally:
             crew.free.put(reader)
         if type(result) is Failure:
@@ -85,18 +86,16 @@ class ReaderPool:
             raise blamed(result, indices)
         return unpack_records(*result) if self._packs else result
 
-    def _ask(self, pool: WorkerPool, reader: int, indices: list[Any], deadline: float | None) -> Any:
-        if self._closed:
-            raise ResourceClosedError("the reader pool has been closed.")
+    def _ask(self, crew: "_Crew", reader: int, indices: list[Any], deadline: float | None) -> Any:
         number = next(self._numbers)
-        pool.submit(reader, None if self._packs else Plan(os.getpid() << 32), [(number, indices)])
         try:
-            return pool.collect(number, deadline)[1]
+            crew.pool.submit(reader, crew.plan, [(number, indices)])
+            return crew.pool.collect(number, deadline)[1]
         except BaseException:
-            pool.withdraw(number)
+            crew.pool.withdraw(number)
             raise
         finally:
-            pool.release(number)
+            crew.pool.release(number)
 
     def _crew(self) -> "_Crew":
         if self._closed:
@@ -139,7 +138,7 @@ class ReaderPool:
 
 class _Crew:
     def __init__(self, pool: WorkerPool) -> None:
-        self.pool = pool
+        self.pool, self.plan = pool, Plan(secrets.randbits(63))
         self.free: queue.SimpleQueue[int] = queue.SimpleQueue()  # the readers that no caller is using
         for reader in range(pool.size):
             self.free.put(reader)

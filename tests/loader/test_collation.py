@@ -163,6 +163,8 @@ def test_arrays_lists_and_lmdbs_are_datasets(tmp_path, workers):
     with shmrt.LMDBDataset(tmp_path / "rows") as records:
         assert run(records.as_array("uint8")) == expected
         assert run(records) == [[[b"%02d" % i for i in batch], [rows[i].tobytes() for i in batch]] for batch in order]
+    with shmrt.SharedTensor.from_array(rows) as shared:
+        assert run(shared) == expected
     with SharedList([(f"{i}.jpg", i) for i in range(20)]) as paths:
         assert run(paths) == [[[f"{i}.jpg" for i in batch], batch] for batch in order]
 

@@ -177,6 +177,19 @@ def test_a_bad_index_into_an_array_is_named(workers, width):
         list(loader)
 
 
+def test_skipping_does_not_hide_a_dataset_that_is_gone(tmp_path):
+    shmrt.write_lmdb(tmp_path / "records", [b"a", b"b"])
+    with shmrt.LMDBDataset(tmp_path / "records") as dataset:
+        batches = iter(Loader(dataset, num_workers=0, on_error="skip"))
+    with pytest.raises(shmrt.ResourceClosedError):
+        next(batches)
+
+
+def test_a_death_is_noticed_while_other_workers_keep_delivering(tmp_path):
+    with Loader(Troubled(10**9, [0], die, tokens_in(tmp_path, 1)), num_workers=2, in_order=False) as loader:
+        assert any(batch[0] == 0 for batch in loader)
+
+
 def test_a_batch_that_cannot_be_sent_is_an_error():
     loader = Loader(Numbers(2), num_workers=1, transform=lambda _: threading.Lock())
     with loader, pytest.raises(TypeError, match="cannot be passed to another process"):

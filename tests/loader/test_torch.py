@@ -262,6 +262,17 @@ def test_loader_collates_tensors_to_tensors_and_arrays_to_arrays(workers):
     given.assert_same(batch_of([torch.eye(2).to_sparse()] * 2).to_dense(), torch.eye(2).repeat(2, 1, 1))
 
 
+def test_a_dataset_that_imports_pytorch_itself_is_seeded_too():
+    script = """
+        import shmrt
+        def draw(_):
+            import torch
+            return float(torch.rand(()))
+        print(len({str(list(shmrt.Loader(range(4), 1, seed=0, num_workers=n, transform=draw))) for n in (2, 0, 0)}))
+    """
+    assert run_python(script) == "1"
+
+
 def test_auto_ranks_need_a_process_group():
     with pytest.raises(shmrt.InvalidArgumentError, match="init_process_group"):
         shmrt.Loader([1], rank="auto")
