@@ -156,3 +156,14 @@ class WorkerDiedError(WorkerError):
 
 class SampleTimeoutError(WorkerError, TimeoutError):
     """A sample took longer than the loader's `timeout`. The message holds the worker's stack."""
+
+
+class ClusterError(ShmrtError, ConnectionError):
+    """Ray is not running, or a shard's actor cannot be reached."""
+
+
+class ShardLostError(PeerDiedError):
+    """A shard's memory has gone with its node. `ShardedTable.restore` brings it back from a save."""
+
+
+__all__ = [name for name in dir() if name.endswith("Error")]
