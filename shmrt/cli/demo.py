@@ -75,7 +75,9 @@ def count_words(records: shmrt.LMDBDataset, tokenizer: Tokenizer, workers: int |
         table.reserve(min(text_bytes // _BYTES_PER_NEW_WORD, _MOST_RESERVED))
     tally = np.zeros(0, np.int64)
     with (
-        shmrt.Loader(records, batch_size, num_workers=workers, collate_fn=tokenizer, start_method="fork") as loader,
+        shmrt.Loader(
+            records, batch_size, num_workers=workers, collate_fn=tokenizer, prefetch_factor=8, start_method="fork"
+        ) as loader,
         output.progress("Counting", len(loader)) as advance,
     ):
         for ids in loader:
