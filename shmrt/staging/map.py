@@ -71,7 +71,7 @@ class OrderedStagingMap(HotCalls, Resource):
 
     def peek(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
         """Wait for `key`, and return a copy of its value."""
-        return self._value([parcel.copied() for parcel in self._get(key, indices, "peek").start(timeout).parcels])
+        return self._value(self._get(key, indices, "peek").start(timeout))
 
     def reserve(
         self, key: int, shapes: Any = None, dtypes: Any = None, timeout: float | None = None
@@ -102,12 +102,12 @@ class OrderedStagingMap(HotCalls, Resource):
 
     async def take_async(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
         """`take` for asyncio. If it is cancelled, nothing was taken."""
-        return self._taken(await _complete(self._get(key, indices, "take"), timeout))
+        return self._value(await _complete(self._get(key, indices, "take"), timeout), True)
 
     async def take_smallest_async(self, indices: Indices = None, timeout: float | None = None) -> tuple[int, Any]:
         """`take_smallest` for asyncio. If it is cancelled, nothing was taken."""
         request = await _complete(self._get(SMALLEST, indices, "take"), timeout)
-        return request.key, self._taken(request)
+        return request.key, self._value(request, True)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Take the smallest entry present, again and again, until the map is finished and drained."""
@@ -206,9 +206,6 @@ class OrderedStagingMap(HotCalls, Resource):
     def _get(self, key: object, indices: Indices, mode: str) -> Get:
         return Get(self._open_board(), key, self._schema.select(indices), mode)
 
-    def _value(self, parcels: Sequence[Any]) -> Any:
-        return self._schema.assemble(parcels, [parcel.unpack() for parcel in parcels])
-
     def _open_board(self, *, to_write: bool = False) -> Any:
         board = self._board
         self._check()
@@ -223,15 +220,15 @@ class OrderedStagingMap(HotCalls, Resource):
         self._schema = schema.FreeForm() if self._spec["dtypes"] is None else schema.Declared(self._spec)
         attachment = self._segment.attachment
         keeper = keeper_of(self._segment.header.instance, attachment)
-        self._board: Board | None = Board(attachment, keeper, self._spec, self._readonly)
-        self._direct = None if self.dtypes else self._board
+        self._declared, self._names = self._schema.declared, self._schema.names
+        self._board = Board(attachment, keeper, self._spec, self._readonly)
 
     def _depart(self, *, failed: bool) -> None:
         if self._board:
             control.depart(self._board, failed=failed)
 
     def _unbind(self) -> None:
-        self._board = self._direct = None
+        self._board = None
 
     def _stats(self) -> dict[str, Any]:
         return control.census(self._open_board(), timeout=1.0)
@@ -256,7 +253,7 @@ class _Claim(AbstractContextManager[Any]):
         return value
 
     def _view(self, request: Any) -> Any:
-        return request.key, self._staging._value(request.parcels)
+        return request.key, self._staging._value(request)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         request = self.__dict__.pop("_held")
@@ -270,8 +267,7 @@ class _Claim(AbstractContextManager[Any]):
 class _Reservation(_Claim):
     def _view(self, request: Any) -> Any:
         self._arrays: list[Any] = []
-        values = [parcel.unpack(self._arrays) for parcel in request.parcels]
-        return self._staging._schema.assemble(request.parcels, values)
+        return self._staging._value(request, False, self._arrays)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         while self._arrays:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import cython
+import numpy as np
 from cython.cimports.cpython.number import PyNumber_Index
 from cython.cimports.libc.stdint import INT64_MAX, INT64_MIN, int64_t, uint64_t
 from cython.cimports.shmrt.memory.heap import Block
@@ -215,14 +216,16 @@ class Get(Request):
             self.role = 0
         parcel: Parcel
         for parcel in self.parcels:
-            parcel.readonly = self.holds
-            self.wanted |= cython.cast(uint64_t, 1) << parcel.index
+            parcel.readonly, parcel.must_be_copied = self.holds, not self.role
 
     @cython.cfunc
     def prepare(self, board: Board, key: object, parcels: tuple[Any, ...]) -> object:
         self.board, self.parcels, self.role, self.is_keyed = board, parcels, CONSUMER, key is not _SMALLEST
         self.key = as_key(key) if self.is_keyed else 0
         self.waits_on = WANT_KEY if self.is_keyed else WANT_ANY
+        parcel: Parcel
+        for parcel in parcels:
+            self.wanted |= cython.cast(uint64_t, 1) << parcel.index
         return None
 
     @cython.cfunc
@@ -299,19 +302,19 @@ class Get(Request):
         block: cython.pointer[Block]
         for parcel in self.parcels:
             block = cython.address(board.node(_component(board, entry, parcel.index)).block)
-            parcel.is_in_view = load(cython.address(block.reader), ACQUIRE) != 0  # acquire: lease
+            is_in_view: cython.bint = load(cython.address(block.reader), ACQUIRE) != 0  # acquire: lease
+            parcel.must_be_copied |= is_in_view
             # Through the other slot the copy can wait until the lock is released, but only if no taker can follow.
             can_wait: cython.bint = self.role and not load(cython.address(block.maker), ACQUIRE)
-            must_copy: cython.bint = block.size <= TINY or (parcel.is_in_view and not can_wait)
+            must_copy: cython.bint = block.size <= TINY or (is_in_view and not can_wait)
             if must_copy and not parcel.copy(cython.cast(cython.p_char, block), block.size):
                 return False
         for parcel in self.parcels:
             if not parcel.data:
                 offset: uint64_t = _component(board, entry, parcel.index)
                 block = cython.address(board.node(offset).block)
-                parcel.hold(
-                    board, offset, cython.address(block.maker) if parcel.is_in_view else cython.address(block.reader)
-                )
+                is_in_view = parcel.must_be_copied and self.role
+                parcel.hold(board, offset, cython.address(block.maker) if is_in_view else cython.address(block.reader))
         return True
 
     @cython.cfunc
@@ -329,21 +332,40 @@ class Get(Request):
 
 @cython.cclass
 class HotCalls:
-    """The base of `OrderedStagingMap`. `_direct` is the board if values need no schema, and else the subclass helps."""
+    """The base of `OrderedStagingMap`. Whole, well-formed values are handled here; the subclass sees to the rest."""
 
-    _direct = cython.declare(Board, visibility="public")
+    _board = cython.declare(Board, visibility="public")
+    _declared = cython.declare(tuple, visibility="public")  # each component's dtype and shape; None for free-form
+    _names = cython.declare(tuple, visibility="public")
 
     def put(self, key: Key, value: Any, indices: Indices = None, timeout: Seconds = None) -> None:
         """Copy `value` in under a new key, waiting for room. It is published when this returns.
 
         With `indices`, or a dict with only some names, it adds those components; the entry appears once it has all.
         """
-        if self._direct is None or indices is not None:
+        parcels: tuple[Any, ...] | None = None
+        if indices is None:
+            parcels = (pack(value),) if self._declared is None else self._pack_if_exact(value)
+        if parcels is None or self._board is None:
             self._put(key, value, indices).start(timeout)
         else:
             request: Put = Put.__new__(Put)
-            request.prepare(self._direct, key, (pack(value),))
+            request.prepare(self._board, key, parcels)
             request.run(timeout)
+
+    @cython.cfunc
+    def _pack_if_exact(self, value: Any) -> object:
+        if self._names is not None and type(value) is dict and len(value) == len(self._names):
+            value = tuple([value.get(name) for name in self._names])
+        if type(value) is not tuple or len(value) != len(self._declared):
+            return None
+        parcels: list[Any] = []
+        for index, (dtype, shape) in enumerate(self._declared):
+            array = value[index]
+            if type(array) is not np.ndarray or array.dtype is not dtype or not fits(array.shape, shape):
+                return None
+            parcels.append(pack(array, index))
+        return tuple(parcels)
 
     def take(self, key: Key, indices: Indices = None, timeout: Seconds = None) -> Any:
         """Wait for `key`, remove it (or the components in `indices`), and return its value.
@@ -359,27 +381,41 @@ class HotCalls:
     @cython.cfunc
     def _take(self, key: object, indices: object, timeout: object, with_key: cython.bint) -> object:
         request: Get
-        parcel: Parcel = None
-        if self._direct is None or indices is not None:
+        if self._board is None or indices is not None:
             request = self._get(key, indices, "take")
         else:
-            request, parcel = Get.__new__(Get), empty_parcel(0)
-            request.prepare(self._direct, key, (parcel,))
+            request = Get.__new__(Get)
+            count: cython.int = self._board.components
+            request.prepare(
+                self._board, key, (empty_parcel(0),) if count == 1 else tuple([empty_parcel(i) for i in range(count)])
+            )
         request.run(timeout)
-        value = self._taken(request) if parcel is None else _unpack_taken(request, parcel)
+        value = self._value(request, True)
         return (request.key, value) if with_key else value
 
-    def _taken(self, request: Get) -> Any:
-        return self._schema.assemble(request.parcels, [_unpack_taken(request, parcel) for parcel in request.parcels])
+    @cython.ccall
+    def _value(self, request: Request, was_removed: cython.bint = False, in_place: list[Any] | None = None) -> object:
+        """The request's parcels as the user's kind of value."""
+        try:
+            if self._declared is None:
+                return cython.cast(Parcel, request.parcels[0]).unpack(in_place)
+            if self._names is None:
+                return tuple([cython.cast(Parcel, parcel).unpack(in_place) for parcel in request.parcels])
+            return {self._names[parcel.index]: parcel.unpack(in_place) for parcel in request.parcels}
+        except Exception as error:
+            if was_removed:
+                raise refusals.unreadable(request, error) from error
+            raise
 
 
-@cython.cfunc
-@cython.inline
-def _unpack_taken(request: Get, parcel: Parcel) -> object:
-    try:
-        return parcel.unpack()
-    except Exception as error:
-        raise refusals.unreadable(request, error) from error
+@cython.ccall
+def fits(shape: Any, declared: Any) -> cython.bint:
+    """In `declared`, None is any size, or any shape."""
+    if declared is None or shape == declared:
+        return True
+    if len(shape) != len(declared):
+        return False
+    return not [axis for axis, size in enumerate(declared) if size is not None and size != shape[axis]]
 
 
 @cython.ccall

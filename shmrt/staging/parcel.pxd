@@ -11,7 +11,7 @@ cdef class Parcel(Lease):
     cdef readonly uint64_t nbytes
     cdef uint64_t needs
     cdef bint is_quick
-    cdef bint is_in_view  # of an earlier reader, so the value must be a copy
+    cdef bint must_be_copied  # for a peek, or because an earlier reader still has the block in view
     cdef bytes structure
     cdef tuple arrays
 

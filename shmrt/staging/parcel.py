@@ -91,8 +91,12 @@ class Parcel(Lease):
         Arrays that are small beside the rest are copied, so that labels kept from every batch do not pin the images.
         With `in_place` none is, and the views are added to that list.
         """
-        if self.is_in_view and self.block:
-            return self.copied().unpack()
+        if self.must_be_copied and self.block:
+            twin: Parcel = empty_parcel(self.index)
+            twin.readonly = self.readonly
+            if not twin.copy(self.data, self.size):
+                raise MemoryError(f"there is no memory for a copy of {self.size:,} bytes.")
+            return twin.unpack()
         manifest = cython.cast(cython.pointer[Manifest], self.data + cython.sizeof(Node))
         extent = cython.cast(cython.pointer[Extent], manifest + 1)
         if not manifest.structure_bytes:
@@ -109,16 +113,6 @@ class Parcel(Lease):
             views.append(view)
             extent = _next(extent)
         return unflatten(PyBytes_FromStringAndSize(cython.cast(cython.p_char, extent), manifest.structure_bytes), views)
-
-    def copied(self) -> Any:
-        """The same contents in private memory."""
-        if not self.block:
-            return self
-        twin: Parcel = empty_parcel(self.index)
-        twin.readonly = self.readonly
-        if not twin.copy(self.data, self.size):
-            raise MemoryError(f"there is no memory for a copy of {self.size:,} bytes.")
-        return twin
 
 
 @cython.ccall

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
+from shmrt.staging.moves import fits
 from shmrt.staging.parcel import Parcel, pack
 from shmrt.tensor import pytorch
 from shmrt.tensor.blank import Blank
@@ -81,7 +82,7 @@ def _blank_tuple(shapes: Sequence[Any], dtypes: Any) -> tuple[Blank, ...]:
 class FreeForm:
     """Any value, as a single component."""
 
-    dtypes = shapes = names = None
+    dtypes = shapes = names = declared = None
 
     def select(self, indices: Any) -> tuple[int, ...]:
         if indices is not None:
@@ -95,9 +96,6 @@ class FreeForm:
     def blanks(self, shapes: Any, dtypes: Any) -> Any:
         return blanks(shapes, dtypes)
 
-    def assemble(self, parcels: Sequence[Parcel], values: list[Any]) -> Any:
-        return values[0]
-
 
 class Declared:
     """A tuple of components, or with names a dict of them, each of one dtype and perhaps one shape."""
@@ -106,6 +104,7 @@ class Declared:
         self.dtypes: tuple[DType, ...] = tuple(map(as_dtype, spec["dtypes"]))
         self.shapes: tuple[PartialShape, ...] | None = spec["shapes"] and tuple(map(_partial_shape, spec["shapes"]))
         self.names: tuple[str, ...] | None = spec["names"] and tuple(spec["names"])
+        self.declared = tuple(zip(self.dtypes, self.shapes or [None] * len(self.dtypes), strict=True))
         self._all = tuple(range(len(self.dtypes)))
         self._positions = {name: index for index, name in enumerate(self.names or ())}
 
@@ -141,7 +140,7 @@ class Declared:
 
     def _conform(self, value: Any, index: int) -> Any:
         """Whatever has a dtype must have this one. Python's numbers, text and lists are converted without loss."""
-        dtype, component = self.dtypes[index], repr(self.names[index]) if self.names else index
+        (dtype, shape), component = self.declared[index], repr(self.names[index]) if self.names else index
         if pytorch.is_tensor(value):
             found = as_dtype(value.dtype)
         elif not hasattr(value, "dtype") or (item_type(dtype) and isinstance(value, np.ndarray | np.generic)):
@@ -152,8 +151,7 @@ class Declared:
             raise InvalidTypeError(
                 f"component {component} is declared as {spell_dtype(dtype)} but got {found}. Cast it."
             )
-        shape = self.shapes[index] if self.shapes else None
-        if shape is not None and value.shape != shape and not _fits(value.shape, shape):
+        if not fits(value.shape, shape):
             raise InvalidArgumentError(f"component {component} is declared with shape {shape} but has {value.shape}.")
         return value
 
@@ -168,12 +166,3 @@ class Declared:
         if len(value if isinstance(value, dict) else _listed(value)) != len(self._all):
             raise InvalidArgumentError(f"reserve fills in a whole entry: give all {len(self._all)} shapes.")
         return value
-
-    def assemble(self, parcels: Sequence[Parcel], values: list[Any]) -> Any:
-        if self.names:
-            return {self.names[parcel.index]: value for parcel, value in zip(parcels, values, strict=True)}
-        return tuple(values)
-
-
-def _fits(shape: Sequence[int | None], declared: Sequence[int | None]) -> bool:
-    return len(shape) == len(declared) and all(size in (None, got) for got, size in zip(shape, declared, strict=True))
