@@ -57,7 +57,7 @@ def _surveyed() -> Iterator[Facts]:
 
 def _class_of(row: Facts) -> Any:
     """None for what has no counters to ask for, such as the index of an LMDB."""
-    return getattr(shmrt, row["kind"]) if row["state"] == "live" and row["kind"] in shmrt.__all__ else None
+    return getattr(shmrt, row["kind"], None) if row["state"] == "live" else None
 
 
 def _with_counters(row: Facts, cls: Any) -> Facts:
