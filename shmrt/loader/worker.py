@@ -236,7 +236,10 @@ def _take_over_signals(stacks: Connection) -> None:
 def _limit_threads() -> None:
     """The workers are the parallelism: a thread pool in each would oversubscribe the cores."""
     for library in threadpoolctl.ThreadpoolController().lib_controllers:
-        if library.num_threads != 1:
+        if getattr(library, "threading_layer", None) == "pthreads" and hasattr(library.dynlib, "blas_cpu_number"):
+            # After a fork, OpenBLAS's own setter first starts a thread for every core, and each spins for 0.1 s.
+            ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
+        elif library.num_threads != 1:
             library.set_num_threads(1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)

@@ -75,6 +75,14 @@ def test_a_dataset_may_hold_multiprocessings_locks_and_libraries_use_one_thread(
     assert dataset.reads.value == 3
 
 
+def test_a_forked_worker_multiplies_matrices_on_its_only_thread():
+    def multiply(_):
+        return (np.ones((400, 400)) @ np.ones((400, 400))).min(), psutil.Process().num_threads()
+
+    with Loader(Numbers(1), num_workers=1, transform=multiply, start_method="fork") as loader:
+        assert epoch_of(loader) == [[[400], [1]]]
+
+
 def test_what_cannot_be_pickled_for_a_worker_is_explained():
     with pytest.raises(shmrt.InvalidTypeError, match="top level of a module"):
         iter(Loader(Numbers(3), num_workers=1, transform=lambda x: x, start_method="spawn"))
