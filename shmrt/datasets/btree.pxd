@@ -3,6 +3,7 @@ from libc.stdint cimport int32_t, uint8_t, uint64_t
 from shmrt.datasets.structs cimport File, Record, Run, Walk
 
 cdef bint is_intact(File* file) noexcept nogil
+cdef uint64_t newest_commit(File* file) noexcept nogil
 cdef void fetch(File* file, uint64_t start, uint64_t size) noexcept nogil
 cdef uint64_t find_node(File* file, uint64_t page, uint64_t slot) noexcept nogil
 cdef bint read_record(File* file, Run* run, uint64_t slot, Record* record) noexcept nogil

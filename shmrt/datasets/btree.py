@@ -87,6 +87,15 @@ def u64(file: cython.pointer[File], offset: uint64_t) -> uint64_t:
 
 
 @cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def newest_commit(file: cython.pointer[File]) -> uint64_t:
+    """The later of the two meta pages' transaction ids."""
+    at: uint64_t = file.stamp_at % file.page_size + STAMP_SIZE - 8
+    return max(u64(file, at), u64(file, at + file.page_size))
+
+
+@cython.cfunc
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)

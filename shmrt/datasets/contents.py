@@ -17,7 +17,7 @@ from shmrt.datasets.pins import take_pins
 from shmrt.datasets.positions import Positions
 from shmrt.datasets.shared import LMDBIndex, share
 from shmrt.datasets.tree import Tree
-from shmrt.errors import ResourceClosedError, SharedMemoryFullError
+from shmrt.errors import DatasetChangedError, ResourceClosedError, ResourceGoneError, SharedMemoryFullError
 
 INLINE_BYTES = 560  # a longer list of files travels through shared memory, so that any pickle stays under 1 KB
 
@@ -37,16 +37,20 @@ class Opened:
 
 
 class Contents:
-    """An unpickled one opens its files on first use, so that an error reaches the code that reads."""
+    """An unpickled one opens its files on first use, so that an error reaches the code that reads.
 
-    def __init__(self, settings: Settings, versions: list[Version]) -> None:
+    Without `versions` it looks for the files again, and takes them only if they still have that `digest`.
+    """
+
+    def __init__(self, settings: Settings, versions: list[Version], digest: str = "") -> None:
         self.settings = settings
         self.versions = versions
+        self._digest = digest
         self.positions: Positions | None = None
         self.closed = False
         self.opened: Opened | None = None
         self._handles: list[LMDBIndex] = []
-        self._manifest: bytes | LMDBIndex | None = None
+        self._pickled: tuple[Any, ...] | None = None
 
     @classmethod
     def newest(cls, settings: Settings) -> Self:
@@ -59,6 +63,7 @@ class Contents:
         snapshots = [Snapshot(path, settings.readahead, pin) for path, pin in zip(paths, pins, strict=True)]
         contents = cls(settings, [snapshot.version for snapshot in snapshots])
         contents.opened = contents._open_trees(snapshots)
+        contents._digest = contents.opened.digest
         return contents
 
     def require_open(self) -> None:
@@ -68,10 +73,18 @@ class Contents:
     def open(self) -> Opened:
         opened = self.opened
         if opened is None:
-            versions = self.versions
+            versions, (filenames, _, readahead, _) = self.versions, self.settings
             self.require_open()
-            snapshots = [Snapshot(version.path, self.settings.readahead, version.pin, version) for version in versions]
-            opened = self.opened = self._open_trees(snapshots)
+            snapshots = [Snapshot(version.path, readahead, version.pin, version) for version in versions]
+            opened = self._open_trees(
+                snapshots or [Snapshot(path, readahead, None) for path in find_data_files(filenames)]
+            )
+            if not versions and opened.digest != self._digest:
+                raise DatasetChangedError(
+                    f"the files in {filenames} have changed since the dataset was opened. "
+                    "Call refresh() to read what they hold now."
+                )
+            self.opened = opened
             self._stay_closed()
         return opened
 
@@ -126,17 +139,34 @@ class Contents:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_open()
-        if self._manifest is None:
-            manifest = self._manifest = zlib.compress(pickle.dumps((self.settings, self.versions)))
-            if len(manifest) > INLINE_BYTES:
-                with contextlib.suppress(SharedMemoryFullError):
-                    self._manifest = LMDBIndex(None, lambda: [np.frombuffer(manifest, np.uint8)])
-                    self._handles.append(self._manifest)
-        return _unpickle, (self._manifest,)
+        self._pickled = self._pickled or self._describe()
+        return self._pickled
+
+    def _describe(self) -> tuple[Any, ...]:
+        manifest = _packed(self.settings, self.versions, self._digest)
+        if len(manifest) > INLINE_BYTES:
+            with contextlib.suppress(SharedMemoryFullError):
+                self._handles.append(shared := LMDBIndex(None, lambda: [np.frombuffer(manifest, np.uint8)]))
+                reference, outline = pickle.dumps(shared), _packed(self.settings, [], self._digest)
+                return _follow, (reference, outline if len(reference) + len(outline) <= INLINE_BYTES else None)
+        return _unpack, (manifest,)
 
 
-def _unpickle(manifest: bytes | LMDBIndex) -> Contents:
-    if isinstance(manifest, LMDBIndex):
-        with manifest:
-            return _unpickle(bytes(manifest.contents()))
+def _packed(*arguments: object) -> bytes:
+    return zlib.compress(pickle.dumps(arguments))
+
+
+def _unpack(manifest: bytes) -> Contents:
     return Contents(*pickle.loads(zlib.decompress(manifest)))
+
+
+def _follow(reference: bytes, outline: bytes | None) -> Contents:
+    """The sender's manifest while it lasts, and after that what the paths lead to."""
+    with contextlib.suppress(ResourceGoneError), pickle.loads(reference) as shared:
+        return _unpack(bytes(shared.contents()))
+    if outline is None:
+        raise ResourceGoneError(
+            "this LMDB dataset's list of paths is too long for a pickle, and went when the original was closed or "
+            "refreshed. Keep the original open until its copies are loaded, or open the files by their folder."
+        )
+    return _unpack(outline)

@@ -14,6 +14,7 @@ from shmrt.datasets.files import AnyPath, absolute_paths
 from shmrt.datasets.keys import Key, as_bytes
 from shmrt.datasets.positions import Positions
 from shmrt.datasets.tree import Cursor, find_first
+from shmrt.errors import MissingKeyError
 
 Record = tuple[bytes, bytes]
 Default = TypeVar("Default")
@@ -101,11 +102,17 @@ class LMDBDataset(View):
     def __getitem__(self, index: int) -> Record: ...
     @overload
     def __getitem__(self, index: slice) -> list[Record]: ...
-    def __getitem__(self, index: int | slice) -> Record | list[Record]:
-        positions = self._contents.positions or self._positions()
-        if type(index) is slice:
-            return positions.records(range(positions.count)[index], True)
-        return positions.record(index, True)
+    @overload
+    def __getitem__(self, index: bytes | str) -> bytes: ...
+    def __getitem__(self, index: Any) -> Any:
+        """The record at a position, those in a slice, or the first value under a key (which `dict` asks for)."""
+        if type(index) is not int and isinstance(index, (slice, bytes, str)):
+            if isinstance(index, slice):
+                return self.read_batch(range(len(self))[index])
+            if (value := self.get(index)) is None:
+                raise MissingKeyError(f"{self!r} has no key {index!r}.")
+            return value
+        return (self._contents.positions or self._positions()).record(index, True)
 
     def read_batch(self, indices: Indices) -> list[Record]:
         """The records at these positions, in the order given."""

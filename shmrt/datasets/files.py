@@ -130,11 +130,18 @@ class Snapshot:
         self.meta = self.version.meta
         if version is None:
             self._check_length()
-        elif status.st_ino != version.inode or not (
-            (newest, status.st_mtime_ns) == (version.meta, version.modified)
-            or (newest[:2] == version.meta[:2] and newest.transaction > version.meta.transaction)
-        ):
+        elif status.st_ino != version.inode or not self._leads_to(newest, status.st_mtime_ns):
             raise self._changed()
+
+    def _leads_to(self, newest: Meta, modified: int) -> bool:
+        """Whether the file has been left to LMDB's writers since this snapshot, and not overwritten with another."""
+        if newest != self.meta:
+            return newest[:2] == self.meta[:2] and newest.transaction > self.meta.transaction
+        # A commit under way moves the time alone, but so does a look-alike file. A pin shows that it is still in use.
+        return modified == self.version.modified or self._is_pinned(newest.transaction)
+
+    def _is_pinned(self, newest: int) -> bool:
+        return self.version.pin is not None and self.version.pin.protects(newest)
 
     def open_tree(self, name: bytes | None) -> tuple[Tree, TreeInfo]:
         """The main database, or the sub-database of that name."""
@@ -159,9 +166,9 @@ class Snapshot:
         """Whether reading ahead while visiting this tree's keys would bring in little else."""
         return info.overflow_pages * 8 <= info.leaf_pages and info.leaf_pages * 2 >= self.meta.page_count
 
-    def require_pin(self) -> None:
-        """Called when a writer is free to reuse this snapshot's pages, unless a pin holds it back."""
-        if self.version.pin is None or not self.version.pin.protects(self.meta.transaction):
+    def require_pin(self, newest: int) -> None:
+        """Called when a writer, now at commit `newest`, may reuse this snapshot's pages unless a pin holds it back."""
+        if newest <= self.meta.transaction or not self._is_pinned(newest):
             raise self._changed()
 
     def damage(self) -> CorruptDataError:

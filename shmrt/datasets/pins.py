@@ -13,6 +13,7 @@ import os
 import re
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -22,6 +23,7 @@ from shmrt.errors import DatasetLockError
 
 AUTOMATIC_PINS = 64  # files in one process
 GROWTH_ROOM = 1 << 36  # address space, so that a writer can grow the file under an open environment
+COMMIT_SECONDS = 5.0  # between writing a meta page and telling the lock file, a writer may wait for storage
 FLOCK = struct.Struct("hhqqi4x")
 
 _environments: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
@@ -64,7 +66,7 @@ class Pin:
         self._path = path
         self._environment: Any = None
         self._transaction: Any = None
-        self._heeded = False
+        self._heeded = -1  # the latest commit that is known to have gone through the lock file
         with _guard:
             _pins.add(self)
             self._slot = slot or self._take_slot()
@@ -80,17 +82,25 @@ class Pin:
     def _is_listed(self) -> bool:
         return bool(re.search(r"(?m)^ *{} \w+ {}$".format(*self._slot), self._environment.readers()))
 
-    def protects(self, transaction: int) -> bool:
-        """Whether the snapshot of `transaction`, which a writer has left behind, has been kept whole."""
-        if self._heeded and self._transaction is not None:
+    def protects(self, newest: int) -> bool:
+        """Whether the slot has held back every writer, up to the file's `newest` commit."""
+        if newest == self._heeded and self._transaction is not None:
             return True
         import lmdb
 
-        with _guard, contextlib.suppress(lmdb.Error, OSError):
-            self._environment = self._environment or _environment(self._path)
-            # A writer that ignores the lock file, or has another, does not advance the id that this one hands out.
-            self._heeded = self._heeded or self._environment.begin().id() > transaction
-            return self._heeded and self._is_listed()
+        deadline = time.monotonic() + COMMIT_SECONDS
+        with contextlib.suppress(lmdb.Error, OSError):
+            while True:
+                with _guard:
+                    self._environment = self._environment or _environment(self._path)
+                    # A writer that ignores the lock file, or has another, does not advance the id that it hands out.
+                    unheard = 0 if newest == self._heeded else newest - self._environment.begin().id()
+                    if unheard <= 0:
+                        self._heeded = newest
+                        return self._transaction is not None or self._is_listed()
+                if unheard > 1 or time.monotonic() > deadline:
+                    break
+                time.sleep(1e-4)
         return False
 
     def __reduce__(self) -> tuple[Any, ...]:

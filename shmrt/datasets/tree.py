@@ -15,7 +15,15 @@ from cython.cimports.libc.errno import errno
 from cython.cimports.libc.stdint import INT32_MAX, UINT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy, strerror
 from cython.cimports.posix.mman import MADV_RANDOM, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap, munmap
-from cython.cimports.shmrt.datasets.btree import fetch, guess_next_leaf, is_intact, next_run, read_record, start_walk
+from cython.cimports.shmrt.datasets.btree import (
+    fetch,
+    guess_next_leaf,
+    is_intact,
+    newest_commit,
+    next_run,
+    read_record,
+    start_walk,
+)
 from cython.cimports.shmrt.datasets.structs import (
     DAMAGED,
     INTEGER_KEYS,
@@ -104,7 +112,7 @@ class Tree:
     def vouch(self, readable: cython.bint) -> cython.int:
         """Raise unless what was just read is the snapshot's. A writer's work looks like damage, so it comes first."""
         if not is_intact(cython.address(self.scattered)):
-            self.snapshot.require_pin()
+            self.snapshot.require_pin(newest_commit(cython.address(self.scattered)))
         if not readable:
             raise self.snapshot.damage()
         return 0

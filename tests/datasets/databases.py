@@ -2,6 +2,7 @@
 
 import os
 import random
+import struct
 
 import lmdb
 
@@ -16,6 +17,17 @@ def make(path, records, **options):
     with open_for_writing(path, **options) as environment, environment.begin(write=True) as transaction:
         for key, value in dict(records).items():
             transaction.put(key, value)
+    return path
+
+
+def make_empty(path, page_size, engine):
+    """LMDB gives a new file this machine's page size, but keeps to the one in an existing file's meta pages."""
+    open_for_writing(path, subdir=False, lib_version=engine).close()
+    data = path.read_bytes()
+    pages = [bytearray(data[start : start + 256].ljust(page_size, b"\0")) for start in (0, len(data) // 2)]
+    for page in pages:
+        struct.pack_into("=I", page, (40, 48)[engine], page_size)
+    path.write_bytes(b"".join(pages))
     return path
 
 

@@ -1,6 +1,7 @@
 """Beside a writer, a reader sees one snapshot or raises DatasetChangedError."""
 
 import itertools
+import os
 import pickle
 import shutil
 import time
@@ -10,6 +11,7 @@ import pytest
 
 import shmrt
 from shmrt import DatasetChangedError, LMDBDataset
+from shmrt.datasets import pins
 from tests.datasets.databases import ENGINES, make, numbered, open_for_writing
 from tests.support.processes import Child, in_child, run_python, unshare
 
@@ -163,6 +165,36 @@ def test_a_slot_that_the_writer_ignores_is_not_trusted(tmp_path):
             advance(writer, 5)
         with pytest.raises(DatasetChangedError):
             dataset[0]
+
+
+def write_without_locking(path, commits):
+    with open_for_writing(path, lock=False) as environment:
+        for number in range(commits):
+            commit(environment, 20 + number)
+
+
+@engines
+@pytest.mark.parametrize("commits", [1, 4])
+def test_a_writer_that_ignores_the_slot_after_one_that_heeded_it(tmp_path, engine, commits, monkeypatch):
+    monkeypatch.setattr(pins, "COMMIT_SECONDS", 0.01)
+    path = make(tmp_path / "db", generation(0), lib_version=engine)
+    with Child(write_on_request, path, talks=True) as writer:
+        writer.receive()
+        with LMDBDataset(path) as dataset, pickle.loads(pickle.dumps(dataset)) as copy:
+            advance(writer, 3)
+            assert dataset[:] == copy[:] == generation(0)
+            in_child(write_without_locking, path, commits)
+            for read in ways_to_read(dataset) + ways_to_read(copy):
+                with pytest.raises(DatasetChangedError):
+                    read()
+
+
+def test_a_copy_of_a_held_snapshot_opens_during_a_commit(tmp_path):
+    path = make(tmp_path / "db", generation(0))
+    with LMDBDataset(path, lock=True) as dataset:
+        os.utime(path / "data.mdb", (0, 0))  # all that shows of a commit until it writes its meta page
+        with pickle.loads(pickle.dumps(dataset)) as copy:
+            assert copy[:] == generation(0)
 
 
 def test_a_writer_behind_a_read_only_mount(tmp_path):

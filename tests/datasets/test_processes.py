@@ -182,6 +182,25 @@ def test_pickles_are_small_and_outlive_their_sender(tmp_path):
         pickle.dumps(samples)
 
 
+def test_a_pickle_of_many_files_after_its_sender_has_closed(tmp_path):
+    original, folder = make(tmp_path / "db", numbered(3), subdir=False), tmp_path / "shards"
+    folder.mkdir()
+    paths = [shutil.copy(original, folder / f"{os.urandom(8).hex()}.lmdb") for _ in range(100)]
+    with LMDBSamples(folder, decode="raw") as by_folder, LMDBDataset(paths) as by_list:
+        pickles, expected = [pickle.dumps(by_folder), pickle.dumps(by_list)], by_folder[:]
+    assert max(map(len, pickles)) < 1000
+    with pickle.loads(pickles[0]) as copy, pickle.loads(pickle.dumps(copy)) as second:
+        assert copy[:] == second[:] == expected
+    with pytest.raises(shmrt.ResourceGoneError, match="by their folder"):
+        pickle.loads(pickles[1])
+    os.unlink(paths[0])
+    with pickle.loads(pickles[0]) as stale:
+        with pytest.raises(shmrt.DatasetChangedError, match="refresh"):
+            stale[0]
+        stale.refresh()
+        assert len(stale) == 297
+
+
 def test_an_index_that_does_not_fit_in_shared_memory(tmp_path):
     shmrt.write_lmdb(tmp_path, ((b"%d" % number, b"%d" % number) for number in range(100_000)))
     source = """

@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 import shmrt
 from shmrt import LMDBDataset
 from shmrt.datasets import unpack_records
-from tests.datasets.databases import ENGINES, evict, make, mixed, numbered, open_for_writing, read_with_cursor
+from tests.datasets.databases import (
+    ENGINES,
+    evict,
+    make,
+    make_empty,
+    mixed,
+    numbered,
+    open_for_writing,
+    read_with_cursor,
+)
 from tests.support.processes import segment_files
 
 engines = pytest.mark.parametrize("engine", ENGINES)
@@ -48,7 +57,27 @@ def test_every_way_in_agrees_with_a_cursor(tmp_path, engine, subdir):
     path = make(tmp_path / "données", mixed(3000), lib_version=engine, subdir=subdir)
     with LMDBDataset(path) as dataset:
         assert_serves(dataset, read_with_cursor(path))
+        assert dict(dataset) == dict(read_with_cursor(path))
         assert dataset.summary()["format_versions"] == [1 + 2 * engine]
+
+
+@pytest.mark.parametrize(("engine", "page_size"), [(0, 16384), (0, 32768), (1, 16384), (1, 32768), (1, 65536)])
+def test_files_from_machines_with_larger_pages(tmp_path, engine, page_size):
+    path = make_empty(tmp_path / "db", page_size, engine)
+    records = dict(mixed(1500)) | {b"%d" % size: bytes(size) for size in range(page_size // 2 - 40, 2 * page_size, 997)}
+    with open_for_writing(path, subdir=False) as environment:
+        assert environment.stat()["psize"] == page_size
+        trees = {
+            name: environment.open_db(name, dupsort=True, dupfixed=name == b"packed") for name in (b"loose", b"packed")
+        }
+        with environment.begin(write=True) as transaction:
+            transaction.cursor().putmulti(records.items())
+            for tree in trees.values():
+                for number in range(12_000):
+                    transaction.put(b"%d" % number.bit_length(), b"%08d" % number, db=tree)
+    assert_serves(LMDBDataset(path), sorted(records.items()))
+    for name in trees:
+        assert_serves(LMDBDataset(path, name), read_with_cursor(path, name))
 
 
 @engines
@@ -170,7 +199,9 @@ def test_positions_come_in_any_integer_form(tmp_path):
         with pytest.raises(shmrt.InvalidTypeError, match="integers"):
             dataset.read_batch(indices)
     with pytest.raises(shmrt.InvalidTypeError, match="integer"):
-        dataset[b"00000001"]
+        dataset[1.0]
+    with pytest.raises(shmrt.MissingKeyError, match="absent"):
+        dataset["absent"]
     with pytest.raises(shmrt.InvalidTypeError, match="bytes or str"):
         dataset.get(1)
 
