@@ -4,6 +4,7 @@ import io
 import mmap
 import operator
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
@@ -31,8 +32,9 @@ def read(path: layout.PathLike, *, order: Order = "round_robin", stored_index: b
     """Open the snapshot that TensorFlow, or `write`, was given `path` for. Iterate over the result for its elements.
 
     `order` says how shards are merged: one element from each in turn, or one shard after another.
-    `Dataset.snapshot` without a `shard_func` stores each element's position in front of it. That is recognised and
-    left out; `stored_index` says outright whether it is there.
+    `Dataset.snapshot` without a `shard_func` stores each element's position in front of it; `stored_index` says
+    whether that is so. Left at None, a first component that counts through several shards in turn is left out, with a
+    warning, and one that counts through a single shard raises.
     """
     return Snapshot(path, order=order, stored_index=stored_index)
 
@@ -65,6 +67,8 @@ class Snapshot:
             self._stride = max(len(self._shards), 1) if stored_index else 0
         if self._stride:
             self._check_stored_index()
+            if stored_index is None:
+                self._report_doubt()
         self.spec = None if spec is None else self._read_spec(spec)
         with suppress(OSError):  # made now so that forked workers share it; streaming does without
             self._scratch  # noqa: B018
@@ -217,6 +221,16 @@ class Snapshot:
         if self._shards and (numbers := {shard.number for shard in self._shards}) and len(numbers) < self._stride:
             missing = next(number for number in range(self._stride) if number not in numbers)
             raise CorruptDataError(f"{layout.data_file(self.run, missing)} is missing. {_OVERRIDE}")
+
+    def _report_doubt(self) -> None:
+        """`snapshot()` is `enumerate()` and a `shard_func` of position modulo CPUs, which a user can write too."""
+        doubt = (
+            f"the first component in {self.path} counts 0, 1, 2 and so on, and the files do not say whose it is. Pass "
+            "stored_index=False if Dataset.snapshot was given a shard_func, and stored_index=True if it was not."
+        )
+        if self._stride == 1:  # any numbered data in one shard looks like this, and few machines have one CPU
+            raise InvalidArgumentError(doubt)
+        warnings.warn(f"{doubt} It is taken for TensorFlow's own, and left out.", stacklevel=4)
 
     def _check_counts(self, counts: dict[str, int]) -> None:
         """A file that was cut between two elements is valid by itself, so compare it with all else that is known."""

@@ -6,6 +6,7 @@ each array's bytes. A note in the run's folder says which, and keeps the map's d
 """
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -23,6 +24,7 @@ from shmrt.errors import (
     StagingFinishedError,
     WaitTimeoutError,
 )
+from shmrt.memory.waiting import deadline_after
 from shmrt.snapshot import layout, tensors
 from shmrt.snapshot import spec as specs
 from shmrt.snapshot.index import blaming
@@ -35,21 +37,24 @@ from shmrt.tensor.ragged import RaggedTensor
 from shmrt.tensor.sparse import SparseTensor
 
 NOTE, NOTE_VERSION = "staging.json", 1
+CLAIM_POLL_SECONDS = 0.02  # a claim that fails wakes the saver, but one that is completed does not
 
 
 class _NeedsEncoding(Exception):
     pass
 
 
-def save_staging(path: layout.PathLike, staging: OrderedStagingMap) -> int:
+def save_staging(path: layout.PathLike, staging: OrderedStagingMap, *, timeout: float | None = 30) -> int:
     """Save the entries of `staging`, in order of key, and return their number. The map is unchanged.
 
-    Entries that are put, taken or claimed meanwhile may be left out. One that lacks some components raises.
+    Every entry that is in the map from the start of the call to its end is saved. So a claimed one is waited for, up to
+    `timeout`, to see whether it comes back. One that lacks some components raises.
     """
     if not isinstance(staging, OrderedStagingMap):
         raise InvalidTypeError(f"expected an OrderedStagingMap, not a {type(staging).__name__}.")
     if incomplete := staging.incomplete_size():
         raise InvalidArgumentError(f"{incomplete:,} entries of {staging!r} lack components. Complete them first.")
+    deadline_after(timeout)  # refuses a bad one even where nothing is claimed
     dtypes = staging.dtypes and [spell_dtype(dtype) for dtype in staging.dtypes]
     note = {"version": NOTE_VERSION, "dtypes": dtypes, "shapes": staging.shapes, "names": staging.names}
 
@@ -59,8 +64,8 @@ def save_staging(path: layout.PathLike, staging: OrderedStagingMap) -> int:
             return write_run(run, elements, version=2, compression=None, shards=1)
 
     with suppress(_NeedsEncoding):
-        return save(_as_they_are(staging), encoded=False)
-    return save(((key, _encode(value)) for key, value in _entries(staging)), encoded=True)
+        return save(_as_they_are(_entries(staging, timeout), staging.dtypes is not None), encoded=False)
+    return save(((key, _encode(value)) for key, value in _entries(staging, timeout)), encoded=True)
 
 
 def restore_staging(
@@ -100,19 +105,40 @@ def restore_staging(
     return staging
 
 
-def _entries(staging: OrderedStagingMap) -> Iterator[tuple[int, Any]]:
-    for key in staging.keys():  # noqa: SIM118 (iterating over a map takes its entries)
-        try:
-            value = staging.peek(key, timeout=0)
-        except (WaitTimeoutError, StagingFinishedError, KeySkippedError, PeerDiedError):
-            continue  # it has gone since
-        yield key, value
+def _present(staging: OrderedStagingMap) -> set[int]:
+    """The keys that can be taken, or are claimed and may come back."""
+
+    def claimed() -> set[int]:
+        return {holder["key"] for holder in staging.stats()["holders"] if holder["call"] == "claim"}
+
+    return claimed() | set(staging.keys()) | claimed() | set(staging.keys())
 
 
-def _as_they_are(staging: OrderedStagingMap) -> Iterator[tuple[int, Any]]:
+def _entries(staging: OrderedStagingMap, timeout: float | None) -> Iterator[tuple[int, Any]]:
+    present = _present(staging)
+    for key in sorted(present):
+        deadline, patience = deadline_after(timeout), 0.0
+        while key in present:
+            try:
+                value = staging.peek(key, timeout=patience)
+            except (WaitTimeoutError, StagingFinishedError, KeySkippedError, PeerDiedError) as error:
+                present, patience = _present(staging), CLAIM_POLL_SECONDS
+                if key in present and time.monotonic_ns() >= deadline:
+                    raise WaitTimeoutError(
+                        f"key {key} of {staging!r} is still claimed after {timeout} s, and may yet come back, so "
+                        "nothing was saved. Save outside the claim, or pass a longer timeout."
+                    ) from None
+                if not isinstance(error, WaitTimeoutError) and key in present:  # that peek did not wait
+                    time.sleep(patience)
+            else:
+                yield key, value
+                break
+
+
+def _as_they_are(entries: Iterator[tuple[int, Any]], declared: bool) -> Iterator[tuple[int, Any]]:
     first = None
-    for key, value in _entries(staging):
-        outline = _outline(value, declared=staging.dtypes is not None, depth=1)
+    for key, value in entries:
+        outline = _outline(value, declared, depth=1)
         if outline != (first := first or outline):
             raise _NeedsEncoding
         yield key, value

@@ -20,6 +20,8 @@ from tests.support.processes import Child, in_child
 
 NAMES = sorted(path.name for path in DATASETS.iterdir())
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*stored_index")
+
 
 def copy_of(name, tmp_path):
     folder = shutil.copytree(DATASETS / name, tmp_path / "données [1]")
@@ -66,6 +68,28 @@ def test_without_a_spec_elements_are_tuples(tmp_path):
 
 def test_the_stored_index_can_be_kept():
     assert [element[0] for element in snapshot.read(DATASETS / "snapshot_default", stored_index=False)] == [*range(6)]
+
+
+def as_from_dataset_snapshot(path, elements, shards):
+    snapshot.write(path, elements, shards=shards)
+    (path / "dataset_spec.pb").unlink()
+    metadata = messages.SnapshotMetadata.FromString((path / "snapshot.metadata").read_bytes())
+    metadata.graph_hash, metadata.num_elements = "1", 0
+    (path / "snapshot.metadata").write_bytes(metadata.SerializeToString())
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_counting_component_is_never_dropped_silently(tmp_path):
+    counting = [(number, 0.5) for number in range(7)]
+    with pytest.raises(shmrt.InvalidArgumentError, match="stored_index=False"):
+        snapshot.read(as_from_dataset_snapshot(tmp_path, counting, shards=1))
+    assert list(snapshot.read(tmp_path, stored_index=False)) == counting
+    with pytest.warns(UserWarning, match="stored_index=False") as caught:
+        assert list(snapshot.read(as_from_dataset_snapshot(tmp_path, counting, shards=3))) == [(0.5,)] * 7
+    assert caught[0].filename == __file__
+    assert list(snapshot.read(tmp_path, stored_index=True)) == [(0.5,)] * 7
+    assert list(snapshot.read(as_from_dataset_snapshot(tmp_path, counting[1:], shards=1))) == counting[1:]
 
 
 def test_wrong_paths_and_positions(tmp_path):

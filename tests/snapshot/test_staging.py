@@ -1,4 +1,7 @@
 import collections
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +83,22 @@ def test_partial_entries_are_not_dropped_silently(tmp_path):
         staging.take(0, indices=[0])
         with pytest.raises(shmrt.ShmrtError, match="taken already"):
             save_staging(tmp_path, staging)
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_claimed_entry_is_saved_if_it_comes_back(tmp_path, fails):
+    with filled(enumerate([b"a", b"b", b"c"])) as staging, ThreadPoolExecutor(1) as pool:
+        with suppress(ZeroDivisionError), staging.claim(1):
+            with pytest.raises(shmrt.WaitTimeoutError, match=r"key 1 .* still claimed"):
+                save_staging(tmp_path, staging, timeout=0)
+            assert list(tmp_path.iterdir()) == []
+            saving = pool.submit(save_staging, tmp_path, staging)
+            while not (staging.stats()["waiters"] or saving.done()):
+                time.sleep(0.001)
+            if fails:
+                raise ZeroDivisionError
+        assert saving.result() == 2 + fails
+        assert contents(restore_staging(tmp_path)) == contents(staging)
 
 
 VERSION_1_VALUE = [

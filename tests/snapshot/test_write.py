@@ -23,6 +23,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(("version", "compression"), FORMATS)
+@pytest.mark.filterwarnings("ignore:.*stored_index")
 def test_every_dataset_survives_a_rewrite(version, compression, tmp_path):
     for name in NAMES:
         original = snapshot.read(DATASETS / name)
