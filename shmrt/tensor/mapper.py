@@ -130,6 +130,8 @@ class FixedWidthMapper(TensorMapper):
                 array = np.asarray(tensor if isinstance(tensor, list | tuple) else given, self.dtype)
             if given.size and self.dtype.kind in "biuSU" and not np.array_equal(given, array):
                 raise ValueError("some would change")
+            if given.dtype.kind == self.dtype.kind in "mM" and not np.array_equal(given, array, equal_nan=True):
+                raise ValueError("its unit is too coarse or too fine for some")
         except (TypeError, ValueError, ArithmeticError) as error:
             raise InvalidTypeError(f"the values cannot be stored as {self.spelling}: {error}") from error
         return array

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from shmrt.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError
-from shmrt.tensor.dtypes import Array, DType, as_dtype
+from shmrt.errors import InvalidArgumentError, InvalidTypeError, OutOfRangeError, ShmrtError
+from shmrt.tensor.dtypes import Array, DType
+from shmrt.tensor.mapper import TensorMapper
 from shmrt.tensor.pytorch import as_array, is_tensor
 from shmrt.tensor.sparse import as_integers, filled
 
@@ -57,18 +58,16 @@ class RaggedTensor:
             splits = np.cumsum([0, *map(len, rows)], dtype=np.int64)
             if any(isinstance(row, str | bytes) for row in rows):
                 raise TypeError("a string is a value, not a row")
-            if rows and all(isinstance(row, RaggedTensor) for row in rows):
+            if rows and any(all(isinstance(row, kind) for row in rows) for kind in (np.ndarray, RaggedTensor)):
                 return cls(_concatenate(rows, dtype), splits)
-            if rows and all(isinstance(row, np.ndarray) for row in rows):
-                values = np.concatenate(rows)
-            else:
-                items = list(chain.from_iterable(rows))
-                if items and isinstance(items[0], list | tuple):
-                    return cls(cls.from_rows(items, dtype), splits)
-                values = as_array(items)
+            items = list(chain.from_iterable(rows))
+            if items and isinstance(items[0], list | tuple):
+                return cls(cls.from_rows(items, dtype), splits)
+            return cls(_converted(items, dtype), splits)
+        except ShmrtError:
+            raise
         except (TypeError, ValueError) as error:
             raise InvalidTypeError(f"the rows must be sequences that differ only in length: {error}") from error
-        return cls(values if dtype is None else values.astype(as_dtype(dtype), copy=False), splits)
 
     @property
     def flat_values(self) -> Array:
@@ -146,10 +145,15 @@ class RaggedTensor:
         return f"<RaggedTensor shape={self.shape} dtype={self.dtype} with {len(self.flat_values):,} values>"
 
 
+def _converted(values: Any, dtype: Any) -> Array:
+    return as_array(values) if dtype is None else TensorMapper.for_dtype(dtype).convert(values)
+
+
 def _concatenate(parts: list[Any], dtype: Any) -> Any:
     """The rows of all the `parts`, which are arrays or ragged tensors of one rank."""
     if not any(isinstance(part, RaggedTensor) for part in parts):
-        return np.concatenate(parts, dtype=None if dtype is None else as_dtype(dtype))
+        # An empty row has no say in the dtype: `np.array([])` would turn integers into floats.
+        return _converted(np.concatenate([part for part in parts if len(part)] or parts), dtype)
     if not all(isinstance(part, RaggedTensor) for part in parts):
         raise ValueError("their ragged ranks differ")
     splits = np.cumsum(np.concatenate([[0], *(part.row_lengths() for part in parts)]), dtype=np.int64)

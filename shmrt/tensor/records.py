@@ -100,10 +100,6 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
     return ends.finish(), data.finish()
 
 
-def has_pickles(ends: Any) -> bool:
-    return bool(((ends.view(np.uint64) & 3) == PICKLE).any())
-
-
 def _pickled(item: object, position: int) -> bytes:
     try:
         return pickle.dumps(item, protocol=5)

@@ -6,6 +6,7 @@ dies leaves nothing to attach to.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from shmrt.errors import CorruptDataError, InvalidTypeError, ResourceMismatchErr
 from shmrt.memory.names import IfExists, Naming
 from shmrt.memory.resource import Resource
 from shmrt.tensor.dtypes import Array
-from shmrt.tensor.records import ListCore, Records, has_pickles, pack
+from shmrt.tensor.records import ListCore, Records, pack
 
 
 class SharedList(ListCore, Resource, Sequence[Any]):
@@ -78,10 +79,12 @@ class SharedList(ListCore, Resource, Sequence[Any]):
         self._use(self._segment.attachment, Records(b"", b""))
 
     def _require_same(self, ends: Array, data: Array) -> None:
-        """Equal objects may pickle differently, so of pickled records only the number is compared."""
         if len(ends) == 8 * len(self):
             mine = np.split(self._contents, [len(ends)])
-            if has_pickles(ends) or (np.array_equal(mine[0], ends) and np.array_equal(mine[1], data)):
+            if np.array_equal(mine[0], ends) and np.array_equal(mine[1], data):
+                return
+            # Equal objects may pickle differently.
+            if not any(map(_differ, self, map(Records(ends, data, trusted=True).get, range(len(self))))):
                 return
         raise ResourceMismatchError(
             f"{self._segment.header.label} holds {len(self):,} records that differ from these {len(ends) // 8:,}. "
@@ -90,6 +93,21 @@ class SharedList(ListCore, Resource, Sequence[Any]):
 
     def _stats(self) -> dict[str, Any]:
         return {"entries": len(self), "nbytes": self._contents.nbytes}
+
+
+def _differ(one: Any, other: Any) -> bool:
+    """Whether two records are known to differ. NaN does not, nor does an object that cannot be compared by value."""
+    if type(one) is not type(other):
+        return True
+    if isinstance(one, dict):
+        return one.keys() != other.keys() or any(_differ(item, other[key]) for key, item in one.items())
+    if isinstance(one, list | tuple):
+        return len(one) != len(other) or any(map(_differ, one, other))
+    with suppress(Exception):  # the object's own comparison may refuse in any way
+        if hasattr(one, "shape"):
+            return one.shape != other.shape or bool(np.any(np.asarray((one != other) & (one == one))))
+        return one.__eq__(other) is not NotImplemented and bool(one != other and one == one)
+    return False
 
 
 def _packed(records: Any) -> tuple[Array, Array]:

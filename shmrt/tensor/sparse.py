@@ -1,6 +1,7 @@
 """Sparse tensors in coordinate form."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -156,8 +157,18 @@ def filled(shape: Shape, like: Array, value: Any = None) -> Array:
     if value is None and like.dtype.kind == "O":
         value = type(like.flat[0])() if like.size else (item_type(like.dtype) or bytes)()
     if value is not None:
-        array.fill(value)  # np.full would strip a string's trailing NULs
+        array.fill(_exact(value, like.dtype))  # np.full would strip a string's trailing NULs
     return array
+
+
+def _exact(value: Any, dtype: DType) -> Any:
+    """`value`, unless an integer or fixed-width string of `dtype` would wrap, truncate or cut it."""
+    if dtype.kind not in "biuSU":
+        return value
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(invalid="ignore"):
+        if np.array_equal(np.asarray(value).astype(dtype), value):
+            return value
+    raise InvalidTypeError(f"the default value {value!r} cannot be stored as {dtype}.")
 
 
 def as_integers(values: Any, what: str) -> Array:

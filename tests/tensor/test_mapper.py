@@ -11,6 +11,7 @@ from shmrt import RawTensor, TensorMapper, TensorMetadata
 from shmrt.errors import CorruptDataError, InvalidArgumentError, InvalidTypeError, OutOfRangeError, ResourceClosedError
 from shmrt.tensor.dtypes import BYTES, STRING, as_dtype, item_type, spell_dtype
 
+NUMPY_2_TEXT = ["T"] if hasattr(np.dtypes, "StringDType") else []
 NUMERIC = [
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -19,7 +20,7 @@ NUMERIC = [
 
 @pytest.mark.parametrize(
     "spec",
-    [*NUMERIC, ">f4", "M8[3ns]", "U7", "S2", "V3", "T", "longdouble", "q", object, str, bytes, ("f4", (2, 3)),
+    [*NUMERIC, ">f4", "M8[3ns]", "U7", "S2", "V3", *NUMPY_2_TEXT, "longdouble", "q", object, str, bytes, ("f4", (2, 3)),
      [(("title", "a"), ">i2"), ("b", [("c", ml_dtypes.bfloat16, (2,))])], np.dtype("u1,f8", align=True)],
     ids=str,
 )  # fmt: skip
@@ -184,3 +185,10 @@ def test_map_sparse_joins_three_raw_tensors_without_copying():
     for part in parts:
         part.release()
     assert sparse.to_dense().tolist() == [[0, 1.5], [0, 0], [2.5, 0]]
+
+
+def test_times_are_not_cut_to_a_coarser_unit():
+    seconds = TensorMapper.for_dtype("M8[s]")
+    assert seconds.convert(np.array([2000, "NaT"], "M8[ms]")).astype(str).tolist() == ["1970-01-01T00:00:02", "NaT"]
+    with pytest.raises(InvalidTypeError, match="unit"):
+        seconds.convert(np.array([2001], "M8[ms]"))

@@ -101,12 +101,12 @@ OTHERS = [
     objects(1, None, [2], np.arange(3), (1, 2)),
     np.zeros(2, [("a", object), ("b", "i4")]),
     np.zeros(2, []),
-    np.array([["a", "é" * 40]], "T"),
-    np.array(["a", None], np.dtypes.StringDType(na_object=None)),
     SparseTensor([[0, 1], [2, 0]], [b"a", b"\0"], [3, 3]),
     RaggedTensor.from_rows([[[1], []], [[2, 3]]]),
     np.ones(3, RECORD).view(np.recarray),
 ]
+if hasattr(np.dtypes, "StringDType"):  # from NumPy 2
+    OTHERS += [np.array([["a", "é" * 40]], "T"), np.array(["a", None], np.dtypes.StringDType(na_object=None))]
 
 
 @pytest.mark.parametrize("writable", [True, False])

@@ -158,3 +158,14 @@ def test_readers_of_a_million_strings_gain_no_private_memory():
             with worker:
                 total, gained = worker.result()
             assert total == 46_000_000 and gained < 5_000_000
+
+
+def test_a_named_list_of_pickled_records_is_not_served_stale(container):
+    def records(label=0, box=1.0, twice=("ab",) * 2):
+        return [("cat.jpg", label), {"boxes": np.array([box, np.nan]), "score": float("nan")}, object(), twice]
+
+    with shmrt.SharedList(records(), "samples", container):
+        shmrt.SharedList(records(twice=("ab", "AB".lower())), "samples", container).close()  # equal, but other bytes
+        for changed in (records(label=1), records(box=2.0), records(twice=("ab",))):
+            with pytest.raises(shmrt.ResourceMismatchError):
+                shmrt.SharedList(changed, "samples", container)

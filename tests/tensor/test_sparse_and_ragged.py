@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from shmrt import RaggedTensor, SparseTensor
+from shmrt import InvalidTypeError, RaggedTensor, SparseTensor
 from shmrt.errors import InvalidArgumentError, OutOfRangeError
 
 
@@ -93,3 +93,15 @@ def test_ragged_shapes():
 def test_malformed_row_splits_are_refused(splits):
     with pytest.raises(InvalidArgumentError, match="row_splits"):
         RaggedTensor([1, 2, 3], splits)
+
+
+def test_rows_and_padding_keep_their_values_or_raise():
+    rows = [np.array([2**60 + 1]), np.array([])]
+    assert RaggedTensor.from_rows(rows).tolist() == [[2**60 + 1], []]
+    for lossy in ([[300]], [[[1.5]]], [np.array([-1])], [RaggedTensor([300], [0, 1])]):
+        with pytest.raises(InvalidTypeError, match="cannot be stored as uint8"):
+            RaggedTensor.from_rows(lossy, "uint8")
+    for values, padding in ((np.ones(1, "u1"), -1), (np.ones(1, int), 0.5), (np.array(["a"]), "<pad>")):
+        for tensor in (RaggedTensor(values, [0, 0, 1]), SparseTensor([[1]], values, [2])):
+            with pytest.raises(InvalidTypeError, match="default value"):
+                tensor.to_dense(padding)
