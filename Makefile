@@ -50,7 +50,7 @@ $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -m venv $(VENV)
 	@$(PIP) install 'pip>=25.1'
 	@$(PIP) install --group build
-	@$(PIP) install --no-build-isolation --editable .
+	@PYTHONWARNINGS=ignore $(PIP) install --no-build-isolation --editable .
 	@touch $@ $(VENV)/.built
 
 $(VENV)/.built: $(COMPILED) | $(VENV)/.installed

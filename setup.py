@@ -31,7 +31,9 @@ extensions = [
     if source.read_bytes().startswith(b"# cython:")
 ]
 
-setup(
-    ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+if __name__ == "__main__":
+    cores = len(os.sched_getaffinity(0))
+    setup(
+        ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=DIRECTIVES, nthreads=cores),
+        options={"build_ext": {"parallel": cores}},
+    )

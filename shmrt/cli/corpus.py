@@ -39,8 +39,9 @@ def opened(path: Path | None) -> Iterator[Corpus]:
         if not shmrt.write_lmdb(scratch, _records_of(files, skipped)):
             example = next((f" For example, {file!r} {fault}." for file, fault in skipped.items()), "")
             raise InvalidArgumentError(f"{str(folder)!r} holds no LMDB and no UTF-8 text.{example}")
-        with shmrt.LMDBDataset(scratch) as records:
-            yield Corpus(folder, records, len(files) - len(skipped) + unlisted, skipped)
+        records = shmrt.LMDBDataset(scratch)
+    with records:  # its file has no name any more, so not even a kill leaves it behind
+        yield Corpus(folder, records, len(files) - len(skipped) + unlisted, skipped)
 
 
 def _holds_lmdb(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from shmrt.errors import ResourceNotFoundError, ResourcePermissionError
 from shmrt.memory import files, names
-from shmrt.memory.inventory import survey
+from shmrt.memory.inventory import survey, unlink_segment
 
 
 def quote(name: str, container: str) -> str:
@@ -30,8 +30,7 @@ def not_found(name: str, container: str) -> ResourceNotFoundError:
 def remove(name: str, container: str) -> None:
     segment = segment_of(name, container)
     try:
-        if file := files.open_file(segment):
-            files.remove(file, segment)
+        unlink_segment(segment)
     except ResourcePermissionError:  # nothing can attach to it, and the kernel says who may unlink it
         files.unlink(segment)
-    files.sweep(segment)
+        files.sweep(segment)

@@ -63,11 +63,16 @@ def resources(container: str | None = None) -> list[ResourceInfo]:
 
 def unlink(shared_name: str, container: str = "") -> None:
     """Remove the resource of that name, even a damaged one. Its handles raise `ResourceGoneError` from then on."""
-    root = names.named_root(shared_name, container)
-    if (file := files.open_file(root)) is None:
+    if not unlink_segment(names.named_root(shared_name, container)):
         raise ResourceNotFoundError(f"{header.label('resource', shared_name, container)} does not exist.")
-    files.remove(file, root)
-    files.sweep(root)
+
+
+def unlink_segment(root: str) -> bool:
+    """`unlink` by the file's name. False if there is none."""
+    if file := files.open_file(root):
+        files.remove(file, root)
+        files.sweep(root)
+    return file is not None
 
 
 def reset(container: str) -> int:

@@ -23,6 +23,7 @@ from cython.cimports.shmrt.staging.layout import (
     READY,
     REASON_BYTES,
     RESERVED,
+    SHELVES,
     SKIPPED,
     WANT_ANY,
     WANT_KEY,
@@ -63,30 +64,34 @@ def contains(board: Board, key: int64_t) -> bool:
     return found
 
 
-def keys(board: Board) -> list[int]:
-    return _listing(board, READY, INT64_MAX)[:, 0].tolist()
+def keys(board: Board, *, claimed: bool) -> list[int]:
+    rows = _listing(board, 1 << READY | bool(claimed) << HELD, INT64_MAX)
+    return np.sort(rows[(rows[:, 3] == READY) | (rows[:, 2] == CLAIMED), 0], kind="stable").tolist()
 
 
 @cython.cfunc
-def _listing(board: Board, shelf: cython.int, deadline: int64_t) -> object:
-    """A row of key, holder and state for each node. Empty if the deadline passes."""
+def _listing(board: Board, shelves: cython.int, deadline: int64_t) -> object:
+    """A row of key, holder, state and shelf for each node on `shelves`, a mask. Empty if the deadline passes."""
     length: uint64_t = 0
+    shelf: cython.int
     while True:
-        rows = np.empty((length + 16, 3), np.int64)
+        rows = np.empty((length + length // 4 + 16, 4), np.int64)
         view: int64_t[:, ::1] = rows
         if not _enter(board, deadline):
             return rows[:0]
-        length = board.count(shelf)
+        length = 0
+        for shelf in range(SHELVES):
+            length += board.count(shelf) if shelves >> shelf & 1 else 0
         if length <= cython.cast(uint64_t, view.shape[0]):
             break
         board.leave()
-        length += length // 4
-    offset: uint64_t = board.head().shelves[shelf].first
-    row: uint64_t
-    for row in range(length):
-        node: cython.pointer[Node] = board.node(offset)
-        view[row, 0], view[row, 1], view[row, 2] = node.key, node.holder, node.state
-        offset = following(board, offset)
+    row: uint64_t = 0
+    for shelf in range(SHELVES):
+        offset: uint64_t = board.head().shelves[shelf].first if shelves >> shelf & 1 else 0
+        while offset:
+            node: cython.pointer[Node] = board.node(offset)
+            view[row, 0], view[row, 1], view[row, 2], view[row, 3] = node.key, node.holder, node.state, shelf
+            row, offset = row + 1, following(board, offset)
     board.leave()
     return rows[:length]
 
@@ -204,22 +209,23 @@ def census(board: Board, timeout: float) -> dict[str, Any]:
         board.patrol()
         used = board.sweep()
         board.leave()
-    states = {COPYING: "put", RESERVED: "reserve", CLAIMED: "claim", CLEARED: "claim"}
-    peers = _listing(board, PEERS, deadline).tolist()
+    calls = {COPYING: "put", RESERVED: "reserve", CLAIMED: "claim", CLEARED: "claim"}
+    wants = {WANT_KEY: "key", WANT_ANY: "any", WANT_ROOM: "room"}
+    rows = _listing(board, (1 << SHELVES) - (1 << HELD), deadline).tolist()
+    nodes = [(process_id(holder), key, state, shelf) for key, holder, state, shelf in rows if holder]
     counters = glance(board)
     del counters["label"]
     return counters | {
         "used_bytes": used if used >= 0 else None,
         "lock_holder": counters["lock_holder"] if used < 0 else None,
-        "producer_processes": sorted({process_id(token) for token, _, roles in peers if roles & PRODUCER}),
-        "consumer_processes": sorted({process_id(token) for token, _, roles in peers if roles & CONSUMER}),
+        "producer_processes": sorted({pid for pid, _, state, shelf in nodes if shelf == PEERS and state & PRODUCER}),
+        "consumer_processes": sorted({pid for pid, _, state, shelf in nodes if shelf == PEERS and state & CONSUMER}),
         "holders": [
-            {"pid": process_id(holder), "key": key, "call": states[state]}
-            for key, holder, state in _listing(board, HELD, deadline).tolist()
+            {"pid": pid, "key": key, "call": calls[state]} for pid, key, state, shelf in nodes if shelf == HELD
         ],
         "waiters": [
-            {"pid": process_id(holder), "key": None if shelf == WANT_ANY else key, "wants": wants}
-            for shelf, wants in ((WANT_KEY, "key"), (WANT_ANY, "any"), (WANT_ROOM, "room"))
-            for key, holder, _ in _listing(board, shelf, deadline).tolist()
+            {"pid": pid, "key": None if shelf == WANT_ANY else key, "wants": wants[shelf]}
+            for pid, key, _, shelf in nodes
+            if shelf in wants
         ],
     }

@@ -145,9 +145,9 @@ class OrderedStagingMap(HotCalls, Resource):
     def __contains__(self, key: int) -> bool:
         return control.contains(self._open_board(), as_key(key))
 
-    def keys(self) -> list[int]:
-        """The keys of the complete entries, in order."""
-        return control.keys(self._open_board())
+    def keys(self, *, claimed: bool = False) -> list[int]:
+        """The keys that can be taken now, in order. With `claimed`, also those that are claimed and may come back."""
+        return control.keys(self._open_board(), claimed=claimed)
 
     def incomplete_size(self) -> int:
         """The number of keys that still lack components."""

@@ -112,6 +112,7 @@ def test_map_is_not_drained_while_a_claim_or_reservation_is_open(staging, fails)
     with ThreadPoolExecutor() as pool:
         try:
             with staging.claim(), staging.reserve(1, (1,), "int8"):
+                assert (staging.keys(), staging.keys(claimed=True)) == ([], [0])
                 staging.finish()
                 rest = pool.submit(lambda: sorted(key for key, _ in staging))
                 until_waiting(staging)
