@@ -9,7 +9,7 @@ from shmrt.errors import ResourceGoneError, ShmrtError
 from shmrt.memory.inventory import reset
 from shmrt.ray.calls import Call, checked, decode, encode, lost
 from shmrt.ray.nodes import TABLE, Part
-from shmrt.ray.saves import Save
+from shmrt.ray.saves import Save, tokens_of
 from shmrt.ray.shard import Shard, Stamp
 from shmrt.table.table import DenseHashTable
 
@@ -52,6 +52,8 @@ class ShardActor:
             guard = undo.enter_context(closing(self._part.start_guard(ray.get_runtime_context().get_actor_id())))
             table = undo.enter_context(self._part.create(spec, save and save.batches(spec, self._number, shards)))
             journal = undo.enter_context(self._part.create_table(JOURNAL, key_dtype=str, value_dtype=bytes))
+            if save and save.has_tokens_for(shards):
+                Shard(table, journal).load_tokens(tokens_of(save.files[self._number]))
             guard.hold(TABLE, JOURNAL)
             self._serve(table, journal)
             self._held = undo.pop_all()

@@ -1,4 +1,4 @@
-"""A saved `ShardedTable`: a folder with one saved `DenseHashTable` for each shard, and a manifest that lists them.
+"""A saved `ShardedTable`: a folder with a manifest, and two saved tables a shard: its entries and its tokens.
 
 Each save writes files under new names and then replaces the manifest, so a kill leaves the previous save whole.
 """
@@ -23,6 +23,7 @@ _SHARD_FILE = re.compile(r"shard-\d+-[0-9a-f]+\.npz")
 class Save(NamedTuple):
     files: list[str]
     next_id: int
+    is_folder: bool = True
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -30,7 +31,7 @@ class Save(NamedTuple):
         path = os.path.abspath(os.fsdecode(path))
         if not os.path.isdir(path):
             with closing(SavedTable(path)) as saved:
-                return cls([path], saved.next_id)
+                return cls([path], saved.next_id, is_folder=False)
         try:
             with open(os.path.join(path, MANIFEST), "rb") as file:
                 manifest = json.load(file)
@@ -44,6 +45,10 @@ class Save(NamedTuple):
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise CorruptDataError(f"cannot use the {MANIFEST} in {path!r}: {error}.") from error
         return cls([os.path.join(path, name) for name in names], next_id)
+
+    def has_tokens_for(self, shards: int) -> bool:
+        """A shard's tokens say nothing about a batch that is split another way."""
+        return len(self.files) == shards and self.is_folder
 
     def spec(self) -> dict[str, Any]:
         with closing(SavedTable(self.files[0])) as saved:
@@ -61,6 +66,10 @@ class Save(NamedTuple):
                     yield kept[0], kept[1] if len(kept) > 1 else None
 
 
+def tokens_of(file: str) -> str:
+    return file.removesuffix(".npz") + ".tokens.npz"
+
+
 @contextmanager
 def new_files(folder: str, shards: int) -> Iterator[list[str]]:
     """The paths for a new save. Whatever they hold is removed if the block fails."""
@@ -69,10 +78,14 @@ def new_files(folder: str, shards: int) -> Iterator[list[str]]:
     os.makedirs(folder, exist_ok=True)
     token = os.urandom(8).hex()
     files = [os.path.join(folder, f"shard-{shard}-{token}.npz") for shard in range(shards)]
+    unshared = PathNotFoundError(f"not every node sees this {folder!r}. Save to a file system that all share.")
     try:
-        yield files
+        try:
+            yield files
+        except PathNotFoundError as error:
+            raise unshared from error
         if not all(map(os.path.exists, files)):
-            raise PathNotFoundError(f"some nodes have a {folder!r} of their own. Save to a file system that all share.")
+            raise unshared
     except BaseException:
         _remove(files)
         raise
@@ -90,6 +103,6 @@ def commit(folder: str, save: Save) -> None:
 
 
 def _remove(files: list[str]) -> None:
-    for path in files:
+    for path in [*files, *map(tokens_of, files)]:
         with suppress(FileNotFoundError):
             os.unlink(path)

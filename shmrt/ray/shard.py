@@ -23,7 +23,8 @@ from shmrt.ray.routing import as_batch, as_column, gather
 from shmrt.table.table import DenseHashTable
 
 Share = tuple[Any, Any]  # keys or values, as `routing.gather` packs them
-INTENT, IDS = "intent", "ids"
+INTENT, IDS, RECEIPT = "intent", "ids", "receipt "
+TOKEN = "token "  # starts the name of a caller that is a user's token
 
 
 class Stamp(NamedTuple):
@@ -81,7 +82,7 @@ class Shard:
         self.journal[entry] = pickle.dumps(value, protocol=5)
 
     def _receipt(self, stamp: Stamp) -> tuple[int, Any] | None:
-        receipt = self._recall(f"receipt {stamp.caller}")
+        receipt = self._recall(RECEIPT + stamp.caller)
         return receipt if receipt and receipt[0] >= stamp.number else None
 
     def _columns(self, keys: Share, values: Share | None) -> tuple[Any, Any]:
@@ -109,7 +110,7 @@ class Shard:
             outcome: Any = self._apply(intent, is_redo)
         except ShmrtError as error:
             outcome = error
-        self._note(f"receipt {intent.stamp.caller}", (intent.stamp.number, outcome))
+        self._note(RECEIPT + intent.stamp.caller, (intent.stamp.number, outcome))
         return outcome
 
     def _apply(self, intent: Intent, is_redo: bool) -> int | None:
@@ -151,7 +152,7 @@ class Shard:
             with self._scratch("int64") as numbering:
                 places = numbering.assign_ids(as_column(self.table._keys, fresh))
             me = self.journal._segment.header.instance
-            stamp = Stamp(me, self._recall(f"receipt {me}", [0])[0] + 1)
+            stamp = Stamp(me, self._recall(RECEIPT + me, [0])[0] + 1)
             if error := self._carry_out(Intent(stamp, "assign_ids", fresh, None, places)):
                 raise error
         return self.table.lookup(column)
@@ -189,5 +190,15 @@ class Shard:
     def size(self) -> int:
         return len(self.table)
 
-    def save(self, path: str) -> None:
+    def save(self, path: str, tokens_path: str) -> None:
+        """The tokens go too, since the loss of a node is just when Ray runs old tasks again."""
         self.table.save(path)
+        numbers = {entry: self._recall(entry)[0] for entry in self.journal if entry.startswith(RECEIPT + TOKEN)}
+        with DenseHashTable(str, "int64", data=numbers) as tokens:
+            tokens.save(tokens_path)
+
+    def load_tokens(self, path: str) -> None:
+        with DenseHashTable.load(path) as tokens:
+            for entry, number in tokens.items():
+                if str(entry).startswith(RECEIPT + TOKEN):
+                    self._note(entry, (number, None))

@@ -30,7 +30,7 @@ from shmrt.ray.handle import ClusterTable
 from shmrt.ray.nodes import Part, answering_nodes, find_method, forget, gone, live_nodes, nearby
 from shmrt.ray.routing import gather, route, size_of
 from shmrt.ray.saves import Save
-from shmrt.ray.shard import Share, Stamp, read
+from shmrt.ray.shard import TOKEN, Share, Stamp, read
 from shmrt.table.columns import Column
 from shmrt.table.files import Path
 from shmrt.table.schema import UNSET, Items, make_spec
@@ -39,7 +39,7 @@ from shmrt.tensor.dtypes import Array, DType, Shape
 
 MOST_SHARDS = 4096
 WRITE_BYTES = 2 << 20  # to one shard at a time, which bounds its journal
-READ_BYTES = 1 << 20  # small enough to stay in cache, and to travel inside the call
+READ_BYTES = 2 << 20  # small enough to stay in cache, and to travel inside the call
 ROUNDS_AHEAD = 3  # reads in flight to one shard
 TEXT_BYTES = 24  # a guess at one item in a reply
 
@@ -51,8 +51,7 @@ class _Caller(threading.local):
     """A thread has one write in flight at most, so a shard needs to remember only its latest."""
 
     def __init__(self) -> None:
-        name = new_instance()
-        self.stamps = (Stamp(name, number) for number in itertools.count())
+        self.name, self.numbers = new_instance(), itertools.count()
 
 
 _caller = _Caller()
@@ -199,9 +198,10 @@ class ShardedTable(ClusterTable, MutableMapping[Any, Any]):
             return None
 
     def _write(self, operation: str, keys: Column, values: Column | None, token: str | None = None) -> list[Any]:
-        stamps = _caller.stamps if token is None else (Stamp(f"token {token}", n) for n in itertools.count())
+        caller, numbers = (_caller.name, _caller.numbers) if token is None else (TOKEN + token, itertools.count())
         outcomes, overflow = [], None
-        for shares, stamp in zip(self._rounds(keys, values), stamps, strict=False):
+        for shares in self._rounds(keys, values):
+            stamp = Stamp(caller, next(numbers))
             calls = [Call(self._part, shard, "write", stamp, operation, *share) for shard, _, *share in shares]
             try:
                 outcomes += self._results(calls)
@@ -316,7 +316,9 @@ class ShardedTable(ClusterTable, MutableMapping[Any, Any]):
         self._check()
         folder = os.path.abspath(os.fsdecode(path))
         with saves.new_files(folder, self.num_shards) as files:
-            self._results([Call(self._part, shard, "save", file) for shard, file in enumerate(files)])
+            self._results(
+                [Call(self._part, shard, "save", file, saves.tokens_of(file)) for shard, file in enumerate(files)]
+            )
             [next_id] = self._ask([0], "next_id")
         saves.commit(folder, Save(files, next_id))
         self._last_save = folder

@@ -216,6 +216,19 @@ def test_a_sharded_table_agrees_with_a_local_one(cluster, kind, monkeypatch, tmp
             assert loaded.default_value == model.default_value
 
 
+def test_a_set_of_keys_from_a_local_tables_file(cluster, tmp_path):
+    with DenseHashTable(bytes, data=[b"a", b"", b"b" * 99]) as source:
+        source.save(tmp_path / "set")
+    with ShardedTable.load(tmp_path / "set") as table:
+        table.insert([b"c"])
+        assert (table.setdefault(b"d"), table.remove([b"a", b"z"]), table[b"c"]) == (None, 1, None)
+        assert sorted(table) == sorted(table.export()[0]) == [b"", b"b" * 99, b"c", b"d"]
+        with pytest.raises(shmrt.InvalidTypeError, match="set of keys"):
+            table.lookup([b"a"])
+        table.clear()
+        assert not table
+
+
 def test_large_batches_and_local_shards(cluster):
     keys = np.arange(1_200_000).reshape(1000, -1)
     with ShardedTable("int64", "int64", data=(keys, -keys)) as table:
@@ -308,12 +321,12 @@ def test_ids_are_dense_and_go_on_after_a_load_with_another_shard_count(cluster, 
         del table["word 0"]
         table.save(folder)
         expected = as_dict(table)
-    assert len(list(folder.iterdir())) == 3
+    assert len(list(folder.iterdir())) == 5
     with ShardedTable.load(folder, num_shards=3) as loaded:
         assert as_dict(loaded) == expected
         assert loaded.lookup(list(expected)).tolist() == list(expected.values())
         assert loaded.assign_ids(["new"]).tolist() == [900]
-    damaged = next(folder.glob("shard-1-*"))
+    damaged = min(folder.glob("shard-1-*"))
     damaged.write_bytes(damaged.read_bytes()[:-200])
     with pytest.raises(shmrt.CorruptDataError):
         ShardedTable.load(folder)
@@ -328,6 +341,7 @@ def test_a_lost_node_is_an_error_until_it_is_restored(cluster, tmp_path):
         copy = pickle.loads(pickle.dumps(table))
         with shmrt.attach("table", table.stats()["shards"][1]["container"]) as survivor:
             kept = survivor.contains(KEYS)
+        table.add(KEYS, 10, token="saved")
         table.save(tmp_path)
         copy.add(KEYS, 1)
         cluster.remove_node(doomed, allow_graceful=False)
@@ -339,15 +353,16 @@ def test_a_lost_node_is_an_error_until_it_is_restored(cluster, tmp_path):
         with pytest.raises(shmrt.InvalidArgumentError, match="created the table"):
             copy.restore(tmp_path)
         assert table.restore() == [0]
+        copy.add(KEYS, 10, token="saved")
         for node in nodes():
-            assert np.array_equal(run_on(node, copy.lookup, KEYS), np.arange(len(KEYS)) + kept)
+            assert np.array_equal(run_on(node, copy.lookup, KEYS), np.arange(len(KEYS)) + 10 + kept)
         assert table.assign_ids([3]) >= len(KEYS)
 
         ray.kill(ray.get_actor(table.stats()["shards"][1]["actor_name"]))
         eventually(lambda: table.lost_shards() == [1])
         assert table.restore() == [1]
         time.sleep(2)  # the old actor's guard must not take the new table with it
-        assert np.array_equal(copy.lookup(KEYS), np.arange(len(KEYS)))
+        assert np.array_equal(copy.lookup(KEYS), np.arange(len(KEYS)) + 10)
 
 
 def test_lmdb_as_a_ray_data_source(cluster, tmp_path):

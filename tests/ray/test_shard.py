@@ -186,7 +186,7 @@ def test_an_add_that_was_cut_short_is_completed():
             states.add((table["a"], table.get("b")))
             Shard(table, journal).write(*mine)
             assert dict(table.items()) == {"a": 15, "b": 2}
-    assert len(states) >= 4
+    assert states > {(10, None), (15, 2)}, "no death fell in mid-batch"
 
 
 def test_a_death_while_redoing_changes_nothing():
