@@ -237,9 +237,6 @@ class DataLoader(data.DataLoader[Sample]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_settings": ()}
-
 
 def _become_torch_worker(
     dataset: Any, workers: int, base_seed: int, worker_init_fn: Callable[[int], None] | None, worker: int

@@ -78,6 +78,13 @@ class Engine:
         for pool in list(self._pools):
             self.return_pool(pool, reusable=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a loader starts workers of its own."""
+        return {**vars(self), "_idle": [], "_pools": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _pools=weakref.WeakSet())
+
     def stats(self) -> dict[str, Any]:
         pools = [pool for pool in self._pools if pool.is_usable]
         workers = self.workers_in_use

@@ -326,8 +326,9 @@ class WorkerPool:
     def _rescue(self, worker: _Worker) -> None:
         """Take what a dead worker finished, and clear away what it had only reserved."""
         for number in self._owed_by(worker):
-            with contextlib.suppress(WaitTimeoutError, PeerDiedError):
-                self._settled[number] = self._results.take(self._first + number, None, 0)
+            ticket = self._first + number
+            with contextlib.suppress(WaitTimeoutError, PeerDiedError):  # a timeout alone might mean a busy lock
+                self._settled[number] = self._results.take(ticket, None, None if ticket in self._results else 0)
 
     def _restart(self, worker: _Worker) -> None:
         for key in self._tasks.keys():  # noqa: SIM118

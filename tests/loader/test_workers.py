@@ -2,12 +2,14 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -166,14 +168,15 @@ def test_batches_are_writable_and_safe_to_keep(size):
 
 
 def test_keeping_the_labels_does_not_keep_the_images():
-    def mapped():
-        return sum(region.size for region in psutil.Process().memory_maps(False) if "memfd" in region.path)
+    def allocated():
+        files = [file for file in Path("/proc/self/fd").iterdir() if "memfd" in os.path.realpath(file)]
+        return sum(file.stat().st_blocks * 512 for file in files)
 
     with Loader(Blocks(400, 2**19), 2, num_workers=1, transform=lambda image: (image, 1)) as loader:
-        before = mapped()
+        before = allocated()
         labels = [label for _, label in loader]
         assert len(labels) == 200
-        assert mapped() - before < 100 * 2**20
+        assert 2**20 < allocated() - before < 100 * 2**20
 
 
 def test_prefetch_is_bounded_in_bytes():
@@ -291,6 +294,13 @@ def test_a_forked_child_gets_workers_of_its_own():
         ours = flat(loader)
         assert not set(in_child(flat, loader)) & set(ours)
         assert flat(loader) == ours
+
+
+def test_a_loader_in_use_can_be_pickled():
+    with Loader(Noisy(8), 2, True, num_workers=1) as loader:
+        list(loader)
+        with pickle.loads(pickle.dumps(loader)) as copy:
+            assert epoch_of(copy) == epoch_of(loader)
 
 
 def test_a_closed_loader_says_so():
