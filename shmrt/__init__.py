@@ -44,6 +44,7 @@ _HOMES = {
 _SUBMODULES = ("ray", "snapshot", "torch")
 
 if TYPE_CHECKING:
+    from shmrt import ray as ray
     from shmrt import snapshot as snapshot
     from shmrt import torch as torch
     from shmrt.datasets.dataset import LMDBDataset as LMDBDataset
