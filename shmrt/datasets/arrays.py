@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from shmrt.datasets.base import Indices, View
 from shmrt.datasets.positions import Positions
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
+from shmrt.tensor.dtypes import as_dtype
 
 if TYPE_CHECKING:
     from shmrt.datasets.dataset import LMDBDataset
@@ -26,10 +27,10 @@ class LMDBArrays(View):
 
     def __init__(self, dataset: "LMDBDataset", dtype: DTypeLike, shape: int | Sequence[int] | None) -> None:
         try:
-            given = np.dtype(dtype)
+            given = as_dtype(dtype)
             lengths = () if shape is None else tuple(map(operator.index, np.atleast_1d(shape)))
         except (TypeError, ValueError) as error:
-            raise InvalidTypeError(f"as_array needs a NumPy dtype and a shape of integers: {error}.") from None
+            raise InvalidTypeError(f"as_array needs a dtype and a shape of integers: {error}") from None
         if given.hasobject or not given.itemsize:
             raise InvalidTypeError(f"as_array needs a dtype of fixed size that holds no objects, not {given}.")
         if min(lengths, default=0) < 0 or len(lengths) > 31:
@@ -70,6 +71,8 @@ class LMDBArrays(View):
         if isinstance(index, slice):
             return self.read_batch(range(len(self))[index])
         if not isinstance(index, (int, np.integer)) and np.ndim(index):
+            if isinstance(index, tuple):  # NumPy would read it as one index for each axis
+                raise InvalidTypeError("index the records first, as in arrays[i][j], or pass a list for a batch.")
             return self.read_batch(index)
         array = self._positions().gather([index], False, np.empty(self.shape, self.dtype))
         return array if self.shape else array[()]

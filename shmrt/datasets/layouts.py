@@ -50,7 +50,7 @@ class Shard:
         return find_first([self._tree], key)
 
     def numbers(self, prefix: bytes) -> Table:
-        """For each record, the number that follows `prefix` in its key, or -1."""
+        """For each record, the number that follows `prefix` in its key; -2 for one too long, and -1 for none."""
         if prefix not in self._numbers:
             chunks = [self.span[start : start + CHUNK] for start in range(0, len(self.span), CHUNK)]
             self._numbers[prefix] = np.concatenate([self._positions.key_numbers(chunk, prefix) for chunk in chunks])
@@ -129,6 +129,12 @@ class Shard:
     def _in_numeric_order(self, prefix: bytes, hidden: list[int]) -> tuple[Table, Table]:
         numbers = self.numbers(prefix)
         numbers[hidden] = -1
+        if numbers.min() == -2:
+            [key] = self._positions.keys([self.span[numbers.argmin()]])
+            raise DatasetLayoutError(
+                f"the key {key!r} in {self.path!r} is a number of more than 18 digits, too long to sort by. "
+                "Pass layout='plain' for the database's order, or name it in metadata= to leave it out."
+            )
         order = np.argsort(numbers, kind="stable")[np.count_nonzero(numbers < 0) :]
         return numbers[order], order + self.span.start
 

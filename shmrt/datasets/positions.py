@@ -343,7 +343,7 @@ class Positions:
         return out
 
     def key_numbers(self, indices: object, prefix: bytes) -> "NDArray[np.int64]":
-        """For each key that is `prefix` and then decimal digits, their number. For any other key, -1."""
+        """For each key that is `prefix` and then decimal digits, their number, or -2 if too long. For others, -1."""
         at: cython.Py_ssize_t
         skipped: uint32_t = len(prefix)
         batch: Batch = self.begin(indices, False)
@@ -368,10 +368,11 @@ def parse_digits(text: cython.pointer[uint8_t], size: uint32_t) -> int64_t:
     for at in range(size):
         digit: uint8_t = text[at] - 48
         significant += significant > 0 or digit > 0
-        if digit > 9 or significant > MAX_DIGITS:
+        if digit > 9:
             return -1
-        number = number * 10 + digit
-    return number
+        if significant <= MAX_DIGITS:
+            number = number * 10 + digit
+    return number if significant <= MAX_DIGITS else -2
 
 
 def unpack_records(sizes: "NDArray[np.int64]", data: "NDArray[np.uint8]") -> list[tuple[bytes, bytes]]:

@@ -175,6 +175,8 @@ def _as_pair(record: object, number: int) -> Pair:
 
 
 def _value_bytes(value: object) -> bytes:
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise InvalidTypeError("a masked array would lose its mask. Pass array.filled(value) instead.")
     if isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, str) and not value.dtype.hasobject:
         return value.tobytes()
     if isinstance(value, Key):

@@ -295,3 +295,10 @@ def test_from_a_cold_cache(tmp_path, readahead):
         for batch in np.array_split(order, 40):
             assert dataset.read_batch(batch) == [records[position] for position in batch]
         assert_serves(dataset, records)
+
+
+def test_arrays_take_any_spelling_of_a_dtype_but_no_tuple_of_indices(tmp_path):
+    arrays = LMDBDataset(make(tmp_path / "db", numbered(3))).as_array("bfloat16", (2, 4))
+    assert arrays[[0, 1]].dtype.name == "bfloat16"
+    with pytest.raises(shmrt.InvalidTypeError, match="pass a list"):
+        arrays[0, 1]

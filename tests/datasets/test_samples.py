@@ -304,3 +304,10 @@ def test_real_databases(shared_data):
     stored = [value for _, value in read_with_cursor(shared_data / "lmdb" / "caffe_frames")]
     for (pixels, label), value in zip(found["caffe_frames"], stored, strict=True):
         assert (pixels.shape, pixels.tobytes(), label) == ((3, 84, 84), value[10:-4], value[-3])
+
+
+def test_a_number_too_long_to_sort_by_is_not_left_out(tmp_path):
+    shmrt.write_lmdb(tmp_path, {"5": "a", str(2**63): "b", str(2**63) + "x": "no number"})
+    with pytest.raises(shmrt.DatasetLayoutError, match=f"{2**63}.*18 digits"):
+        LMDBSamples(tmp_path, "numbered")
+    assert LMDBSamples(tmp_path, "numbered", metadata=[str(2**63)])[:] == [b"a"]

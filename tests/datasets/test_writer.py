@@ -124,3 +124,8 @@ def write_past_the_limit(path):
 def test_a_full_disk_leaves_nothing(tmp_path):
     in_child(write_past_the_limit, tmp_path / "db")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_mask_is_not_lost(tmp_path):
+    with pytest.raises(shmrt.InvalidTypeError, match="record 0, a masked array"):
+        shmrt.write_lmdb(tmp_path, [np.ma.array([1, 2], mask=[False, True])])
