@@ -45,7 +45,7 @@ def scan(paths: list[str], format_of: Callable[[str], Format], store: Store | No
         with blaming(path):
             return _scan_file(path, format_of(path), store, abandoned)
 
-    with streams.threads() as pool:
+    with streams.Threads() as pool:
         try:
             return list(pool.map(scan_file, paths))
         finally:

@@ -19,7 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shmrt.errors import CorruptDataError, InvalidArgumentError, InvalidTypeError, PathNotFoundError
+from shmrt.errors import CorruptDataError, InvalidArgumentError, InvalidTypeError, PathAccessError, PathNotFoundError
 from shmrt.snapshot.protos import messages
 from shmrt.tensor.protos import parse
 
@@ -145,6 +145,8 @@ def new_run(folder: Path) -> Iterator[Path]:
         raise InvalidArgumentError(
             f"cannot save to {folder}: a file is in the way, and a snapshot is a folder."
         ) from None
+    except OSError as error:
+        raise PathAccessError(error.errno, f"cannot save to {folder}: {error.strerror}.") from None
     run = folder / f"shmrt-{os.urandom(8).hex()}"
     try:
         with ExitStack() as hold:

@@ -7,7 +7,6 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -103,7 +102,7 @@ class Snapshot:
     def __iter__(self) -> Iterator[Any]:
         counts = dict.fromkeys(self._files, 0)
         buffered = streams.buffer_size(self.num_shards if self.order == "round_robin" else 1)
-        with streams.threads() as pool:
+        with streams.Threads() as pool:
             shards = [self._elements(shard, buffered, pool, counts) for shard in self._shards]
             yield from _round_robin(shards) if self.order == "round_robin" and len(shards) > 1 else chain(*shards)
         self._check_counts(counts)
@@ -186,7 +185,9 @@ class Snapshot:
 
         return finish
 
-    def _elements(self, shard: layout.Shard, buffered: int, pool: Executor, counts: dict[str, int]) -> Iterator[Any]:
+    def _elements(
+        self, shard: layout.Shard, buffered: int, pool: streams.Threads, counts: dict[str, int]
+    ) -> Iterator[Any]:
         position, stride, finish = shard.number, self._stride, self._finish
         for path in shard.files:
             form, count = self._format(path), 0

@@ -15,6 +15,7 @@ from shmrt.errors import CorruptDataError, InvalidArgumentError, InvalidTypeErro
 from shmrt.snapshot import tensors
 from shmrt.snapshot.protos import messages
 from shmrt.tensor.dtypes import as_dtype, spell_dtype
+from shmrt.tensor.metadata import TensorMetadata
 from shmrt.tensor.protos import parse, read_shape, write_shape
 from shmrt.tensor.ragged import RaggedTensor
 
@@ -25,7 +26,7 @@ _SPARSE_CLASS, _RAGGED_CLASS, _OPTIONAL_CLASS, _REGISTERED_CLASS = 1, 3, 7, 12
 
 @dataclass(frozen=True, repr=False)
 class TensorSpec:
-    """One component. In `shape`, None is a size that varies; a `shape` of None is a rank that varies."""
+    """One component. In `shape`, None or -1 is a size that varies; a `shape` of None is a rank that varies."""
 
     shape: tuple[int | None, ...] | None
     dtype: Any
@@ -36,7 +37,10 @@ class TensorSpec:
     def __post_init__(self) -> None:
         if self.kind not in ("dense", "sparse", "ragged"):
             raise InvalidArgumentError(f'kind must be "dense", "sparse" or "ragged", not {self.kind!r}.')
-        object.__setattr__(self, "shape", None if self.shape is None else tuple(self.shape))
+        shape = TensorMetadata(self.shape).tensor_shape
+        object.__setattr__(
+            self, "shape", None if shape is None else tuple(None if size < 0 else size for size in shape)
+        )
         object.__setattr__(self, "dtype", tensors.dtype_of(tensors.code_of(as_dtype(self.dtype))))
         object.__setattr__(self, "row_splits_dtype", as_dtype(self.row_splits_dtype))
 

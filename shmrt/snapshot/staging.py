@@ -105,24 +105,15 @@ def restore_staging(
     return staging
 
 
-def _present(staging: OrderedStagingMap) -> set[int]:
-    """The keys that can be taken, or are claimed and may come back."""
-
-    def claimed() -> set[int]:
-        return {holder["key"] for holder in staging.stats()["holders"] if holder["call"] == "claim"}
-
-    return claimed() | set(staging.keys()) | claimed() | set(staging.keys())
-
-
 def _entries(staging: OrderedStagingMap, timeout: float | None) -> Iterator[tuple[int, Any]]:
-    present = _present(staging)
+    present = set(staging.keys(claimed=True))
     for key in sorted(present):
         deadline, patience = deadline_after(timeout), 0.0
         while key in present:
             try:
                 value = staging.peek(key, timeout=patience)
             except (WaitTimeoutError, StagingFinishedError, KeySkippedError, PeerDiedError) as error:
-                present, patience = _present(staging), CLAIM_POLL_SECONDS
+                present, patience = set(staging.keys(claimed=True)), CLAIM_POLL_SECONDS
                 if key in present and time.monotonic_ns() >= deadline:
                     raise WaitTimeoutError(
                         f"key {key} of {staging!r} is still claimed after {timeout} s, and may yet come back, so "

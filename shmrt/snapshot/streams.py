@@ -6,8 +6,7 @@ No stream keeps its file open between reads or writes, so any number of shards c
 import io
 import os
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from shmrt.errors import CorruptDataError, ResourceClosedError
@@ -31,18 +30,24 @@ def buffer_size(streams: int) -> int:
     return max(1 << 11, min(1 << 16, (1 << 21) // max(streams, 1)))
 
 
-@contextmanager
-def threads() -> Iterator[Executor]:
+class Threads(ThreadPoolExecutor):
     """Up to one thread for each core, started only when there is work."""
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "shmrt-snapshot")
-    try:
-        yield pool
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # the garbage collector may run this on one of those threads
+
+    def __init__(self) -> None:
+        super().__init__(len(os.sched_getaffinity(0)), "shmrt-snapshot")
+        self._owner = os.getpid()
+
+    def require_owner(self) -> None:
+        """A forked child has none of the threads, and would wait for them for ever."""
+        if os.getpid() != self._owner:
+            raise ResourceClosedError("an iterator over a snapshot cannot go on in a forked child: start another there")
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(wait=False, cancel_futures=True)  # the garbage collector may run this on one of those threads
 
 
 def open_stream(
-    path: str, compression: str | None, buffered: int = 1 << 16, pool: Executor | None = None
+    path: str, compression: str | None, buffered: int = 1 << 16, pool: Threads | None = None
 ) -> io.BufferedReader:
     """The file's bytes after decompression, which `pool` does ahead of time. Only an uncompressed stream can seek."""
     if compression is None:
@@ -108,9 +113,7 @@ class _Blocks(io.RawIOBase):
         return count
 
 
-def _made_ahead(blocks: Iterator[Block], pool: Executor, ahead: int) -> Iterator[Block]:
-    """Only the process that began may go on, since a forked child has none of the threads."""
-
+def _made_ahead(blocks: Iterator[Block], pool: Threads, ahead: int) -> Iterator[Block]:
     def gather() -> list[Block]:
         gathered, size = [], 0
         while size < ahead and (block := next(blocks, None)) is not None:
@@ -119,14 +122,14 @@ def _made_ahead(blocks: Iterator[Block], pool: Executor, ahead: int) -> Iterator
         return gathered
 
     def collect(coming: Future[list[Block]]) -> Iterator[Block]:
-        while os.getpid() == owner:
+        while True:
+            pool.require_owner()
             if not (gathered := coming.result()):
                 return
             coming = pool.submit(gather)
             yield from gathered
-        raise ResourceClosedError("an iterator over a snapshot cannot go on in a forked child: start another there")
 
-    owner = os.getpid()
+    pool.require_owner()
     return collect(pool.submit(gather))
 
 

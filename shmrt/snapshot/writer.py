@@ -136,6 +136,8 @@ class _Column:
             if (tensor.dtype, tensor.shape) == self._last:
                 return tensor
             self._last = (tensor.dtype, tensor.shape)
+            if (tensor.dtype, _common_shape(self.spec.shape, tensor.shape)) == (self.spec.dtype, self.spec.shape):
+                return tensor
         found, known = _describe(tensor), self.spec
         widened = replace(found, shape=_common_shape(known.shape, found.shape))
         if replace(widened, shape=known.shape) != known or (self._stated and widened != known):

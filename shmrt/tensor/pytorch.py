@@ -76,7 +76,7 @@ def from_array(array: Array) -> Any:
 
 
 def as_array(value: Any) -> Array:
-    """`value` as an array, without a copy if it is one or a CPU tensor. Text in lists keeps every character."""
+    """`value` as an array, without a copy if it is one or a CPU tensor. Lists keep every character and digit."""
     if is_tensor(value):
         return to_array(value)
     if isinstance(value, np.ndarray):
@@ -90,4 +90,8 @@ def as_array(value: Any) -> Array:
         array = np.asarray(value, object if isinstance(first, str | bytes) else None)
     except ValueError as error:
         raise InvalidTypeError(f"the values do not form a rectangular array: {error}") from error
+    if array.dtype.kind == "f" and isinstance(first, int | np.integer) and np.abs(array).max() >= 2**53:
+        items = np.asarray(value, object)  # NumPy rounds a mix of int64 and uint64 to floats
+        if all(isinstance(item, int | np.integer) for item in items.flat):
+            return items.astype(np.uint64) if array.min() >= 0 else items
     return np.asarray(value, object) if array.dtype.kind in "US" else array

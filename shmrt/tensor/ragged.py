@@ -129,7 +129,10 @@ class RaggedTensor:
                 raise InvalidArgumentError("a ragged tensor can be sliced only with a step of 1.")
             splits = self.row_splits[start : max(start, stop) + 1]
             return RaggedTensor.unchecked(self.values[splits[0] : splits[-1]], splits - splits[0])
-        row = operator.index(index)
+        try:
+            row = operator.index(index)
+        except TypeError:
+            raise InvalidTypeError(f"a ragged tensor takes one row or a slice of rows, not {index!r}.") from None
         if not -len(self) <= row < len(self):
             raise OutOfRangeError(f"row {row} is out of range for {len(self):,} rows.")
         row %= len(self)

@@ -257,8 +257,9 @@ def test_large_shards_are_expanded_ahead(compression, tmp_path):
             list(elements)
 
     elements = iter(snapshot.read(tmp_path))
-    next(elements)
-    in_child(go_on)
+    for _ in range(2):  # before the second shard has been opened, and after
+        next(elements)
+        in_child(go_on)
     file = next(tmp_path.rglob("*.snapshot"))
     os.truncate(file, 3_000_000)
     assert_refused(tmp_path, file)

@@ -1,4 +1,5 @@
 import collections
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -99,6 +100,24 @@ def test_a_claimed_entry_is_saved_if_it_comes_back(tmp_path, fails):
                 raise ZeroDivisionError
         assert saving.result() == 2 + fails
         assert contents(restore_staging(tmp_path)) == contents(staging)
+
+
+def test_an_entry_whose_claims_keep_failing_is_always_saved(tmp_path):
+    def fail_again_and_again():
+        while not done.is_set():
+            with suppress(ZeroDivisionError), staging.claim(0):
+                time.sleep(0)
+                raise ZeroDivisionError
+            time.sleep(0)
+
+    done = threading.Event()
+    with filled(enumerate([b"a", b"b"])) as staging, ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(fail_again_and_again)
+        try:
+            assert {save_staging(tmp_path, staging) for _ in range(20)} == {2}
+        finally:
+            done.set()
+        failing.result()
 
 
 VERSION_1_VALUE = [

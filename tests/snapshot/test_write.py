@@ -14,6 +14,8 @@ from tests.support.processes import Child
 from tests.support.stepping import at_each_system_call
 
 NAMES = sorted(path.name for path in DATASETS.iterdir())
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*stored_index")
 FORMATS = [(2, "none"), (2, "gzip"), (2, "zlib"), (2, "snappy"), (1, "snappy"), (1, "none"), (1, "gzip")]
 Pair = collections.namedtuple("Pair", "z a")
 
@@ -23,7 +25,6 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(("version", "compression"), FORMATS)
-@pytest.mark.filterwarnings("ignore:.*stored_index")
 def test_every_dataset_survives_a_rewrite(version, compression, tmp_path):
     for name in NAMES:
         original = snapshot.read(DATASETS / name)
@@ -211,4 +212,23 @@ def test_we_read_what_this_tensorflow_writes(tmp_path):
     pairs = numbers.map(lambda n: (n, n * n))
     for name, options in {"default": {}, "by parity": {"shard_func": lambda n, _: n % 2}}.items():
         list(pairs.snapshot(str(tmp_path / name), **options))
-        assert sorted(snapshot.read(tmp_path / name)) == list(pairs.as_numpy_iterator())
+        stored_index = True if name == "default" else None  # with one CPU there is one shard, which leaves doubt
+        assert sorted(snapshot.read(tmp_path / name, stored_index=stored_index)) == list(pairs.as_numpy_iterator())
+
+
+def test_lists_of_large_integers_are_not_rounded(tmp_path):
+    snapshot.write(tmp_path, [[2**63 + 1, 1]])
+    assert snapshot.read(tmp_path)[0].tolist() == [2**63 + 1, 1]
+    with pytest.raises(shmrt.InvalidTypeError):
+        snapshot.write(tmp_path, [[2**63 + 1, -1]])
+
+
+def test_minus_one_is_a_size_that_varies():
+    assert snapshot.TensorSpec([-1, 2], "int32") == snapshot.TensorSpec((None, 2), "int32")
+    with pytest.raises(shmrt.InvalidArgumentError, match="negative"):
+        snapshot.TensorSpec((-2,), "int32")
+
+
+def test_a_folder_that_cannot_be_made(tmp_path):
+    with pytest.raises(shmrt.PathAccessError, match=r"cannot save to .* too long"):
+        snapshot.write(tmp_path / ("x" * 300), [1])
