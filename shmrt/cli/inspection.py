@@ -51,7 +51,7 @@ def _convention(path: Path, db: str | None) -> dict[str, Any]:
 def _snapshot(path: Path, samples: int) -> dict[str, Any]:
     from shmrt.snapshot import read  # it needs an extra
 
-    snapshot = read(path)
+    snapshot = read(path, stored_index=False)  # show every component that is stored
     previews = [{"key": position, "preview": _preview(item)} for position, item in enumerate(islice(snapshot, samples))]
     return {"format": "snapshot", **snapshot.summary(), "samples": previews}
 
