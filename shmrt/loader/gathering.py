@@ -2,6 +2,8 @@
 
 import math
 import os
+import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, Protocol
@@ -81,13 +83,14 @@ class ThreadedGather(ArrayGather):
         super().__init__(source)
         self._threads = min(cores, _MOST_THREADS)
         self._helpers: dict[int, ThreadPoolExecutor] = {}  # by process, since threads do not survive a fork
+        self._spare: deque[Array] = deque(maxlen=2)  # the memory of batches that have been dropped
 
     def read(self, indices: Any) -> Any:
         if (shares := min(self._threads, len(indices) * self.row_bytes // _BYTES_PER_THREAD, len(indices))) < 2:
             return self._rows(indices, None)
         if os.getpid() not in self._helpers:
             self._helpers = {os.getpid(): ThreadPoolExecutor(self._threads - 1, "shmrt-gather")}
-        out = np.empty((len(indices), *self._shape), self._source.dtype)
+        out = self._allocate(len(indices))
         bounds = [len(indices) * share // shares for share in range(shares + 1)]
         own, *others = ((indices[start:stop], out[start:stop]) for start, stop in pairwise(bounds))
         helped = [self._helpers[os.getpid()].submit(self._rows, *share) for share in others]
@@ -99,5 +102,18 @@ class ThreadedGather(ArrayGather):
                 future.result()
         return out
 
+    def _allocate(self, rows: int) -> Array:
+        """Reuses memory that malloc might hand back to the kernel, which then has to clear it for the next batch."""
+        size = rows * self.row_bytes
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) != size:
+            memory = np.empty(size, np.uint8)
+        batch = np.frombuffer(memory.data, self._source.dtype)  # over a memoryview, so that all views refer to it
+        weakref.finalize(batch, self._spare.append, memory).atexit = False
+        return batch.reshape(rows, *self._shape)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_helpers": {}}
+        return {**vars(self), "_helpers": {}, "_spare": deque(maxlen=self._spare.maxlen)}

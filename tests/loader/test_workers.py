@@ -353,6 +353,10 @@ def test_large_batches_are_gathered_by_threads_here_and_in_a_forked_child():
     with Loader(rows, 5, True, 0) as loader:
         check()
         in_child(check)
+        loader.set_epoch(0)
+        kept = [batch[1:].T for batch in loader]
+        list(loader)
+        assert all(np.array_equal(view.T, rows[indices[1:]]) for view, indices in zip(kept, order, strict=True))
     with pytest.raises(IndexError, match="in sample 12"):
         list(Loader(rows, 4, sampler=[0, 1, 2, 12]))
 
