@@ -1,4 +1,4 @@
-# cython: language_level=3, no_gc=True
+# cython: language_level=3
 # mypy: disable-error-code="attr-defined, return-value, type-arg, assignment, has-type"
 """Keys and values on their way between Python and the table, in a form that needs no GIL.
 
@@ -22,6 +22,7 @@ from cython.cimports.libc.math import isinf
 from cython.cimports.libc.stdint import int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, realloc
 from cython.cimports.libc.string import memcpy
+from cython.cimports.posix.mman import MADV_HUGEPAGE, madvise
 from cython.cimports.shmrt.memory.libc import prefetch
 from cython.cimports.shmrt.table.borrowed import bytes_of, integer_of, is_bytes, is_int, is_str, length_of, utf8_of
 from cython.cimports.shmrt.table.layout import (
@@ -153,7 +154,9 @@ class Codec:
             items: cython.pointer[cython.pointer[PyObject]] = PySequence_Fast_ITEMS(source)
             if i + 48 < count:
                 prefetch(items[i + 48])
-                prefetch(cython.cast(cython.p_char, items[i + 48]) + (24 if self.is_integer else 64))
+                prefetch(cython.cast(cython.p_char, items[i + 48]) + (24 if self.is_integer else 63))
+                if column.items.used > 16 * cython.cast(cython.size_t, i):  # the text is long
+                    prefetch(cython.cast(cython.p_char, items[i + 48]) + 112)
             if not (
                 _pack_integer(self, items[i], target)
                 if self.is_integer
@@ -161,6 +164,8 @@ class Codec:
             ):
                 return None
             target += self.width
+            if i == 1024 and column.items.used < 1 << 20:  # expect the rest to be like these; it is only address space
+                _reserve(cython.address(column.items), column.items.capacity + column.items.used * (count // 800) + 1)
         return column
 
     def pack_spans(self, offsets: cnp.ndarray, data: cnp.ndarray) -> Column:
@@ -290,15 +295,25 @@ def _empty(shape: tuple, dtype: cnp.dtype) -> cnp.ndarray:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def _reserve(items: cython.pointer[Items], capacity: cython.size_t) -> cython.bint:
+    arena: cython.p_char = cython.cast(cython.p_char, realloc(items.arena, capacity))
+    if not arena:
+        return False
+    items.arena, items.capacity = arena, capacity
+    if capacity >= 4 << 20:  # as NumPy does, since faults on small pages cost more than the copying
+        madvise(arena - (cython.cast(cython.size_t, arena) & 4095), capacity, MADV_HUGEPAGE)
+    return True
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
 def append_record(items: cython.pointer[Items], source: cython.p_const_char, length: cython.size_t) -> cython.bint:
     """False if there is no memory for it."""
     end: cython.size_t = items.used + (length + 15 >> 3 << 3)
-    if end > items.capacity:
-        capacity: cython.size_t = max(end, 2 * items.capacity, 256)
-        arena: cython.p_char = cython.cast(cython.p_char, realloc(items.arena, capacity))
-        if not arena:
-            return False
-        items.arena, items.capacity = arena, capacity
+    if end > items.capacity and not _reserve(items, max(end, 2 * items.capacity) + 256):
+        return False
     cython.cast(Words, items.arena + items.used)[0] = length
     memcpy(items.arena + items.used + 8, source, length)
     items.used = end

@@ -1,8 +1,10 @@
 """Users' batches as arrays, with nothing lost on the way."""
 
+import importlib.util
 import operator
 import sys
-from collections.abc import Iterator, KeysView, Set, ValuesView
+from array import array as TypedArray
+from collections.abc import Iterator, KeysView, Sequence, Set, ValuesView
 from typing import Any
 
 import numpy as np
@@ -14,31 +16,29 @@ from shmrt.tensor.pytorch import is_tensor, to_array
 
 def as_batch(source: Any, what: str) -> Any:
     """A list for a plain collection, an Arrow array for a column that is one inside, and otherwise `source`."""
-    if isinstance(source, np.ndarray):
-        if type(source) is not np.ndarray and np.any(getattr(source, "mask", False)):
-            raise _nulls(what)
+    if isinstance(source, list | tuple | str | bytes | bytearray | memoryview | TypedArray):
         return source
-    if isinstance(source, Set | KeysView | ValuesView | Iterator | range):
+    if isinstance(source, np.ndarray):
+        _refuse_nulls(type(source) is not np.ndarray and np.any(getattr(source, "mask", False)), what)
+        return source
+    if isinstance(source, Set | KeysView | ValuesView | Iterator | Sequence):
         return list(source)
     if is_tensor(source):
         return to_array(source)
-    library = type(source).__module__.partition(".")[0]
-    if library == "pandas" and hasattr(source, "dtype"):
-        if "pyarrow" not in str(getattr(source.dtype, "storage", "")):
-            return source.to_numpy() if isinstance(source.dtype, np.dtype) or not source.isna().any() else _refuse(what)
-        source = sys.modules["pyarrow"].array(source)
-    elif library == "polars" and hasattr(source, "dtype"):
-        if source.null_count():
-            raise _nulls(what)
-        try:
-            source = source.to_arrow()
-        except ModuleNotFoundError:
-            return source.to_numpy()
-    if is_arrow(source):
-        source = source.combine_chunks() if hasattr(source, "num_chunks") and _is_fixed(source.type) else source
-        if source.null_count:
-            raise _nulls(what)
+    library = _library(source) if hasattr(source, "dtype") else None
+    if library == "pandas" and "pyarrow" in str(getattr(source.dtype, "storage", "")):
+        return sys.modules["pyarrow"].array(source)
+    if library == "pandas":
+        _refuse_nulls(not isinstance(source.dtype, np.dtype) and source.isna().any(), what)
+        return source.to_numpy()
+    if library == "polars":
+        _refuse_nulls(source.null_count(), what)
+        return source.to_arrow() if importlib.util.find_spec("pyarrow") else source.to_numpy()
     return source
+
+
+def _library(source: Any) -> str:
+    return type(source).__module__.partition(".")[0]
 
 
 def is_arrow(source: Any) -> bool:
@@ -46,19 +46,9 @@ def is_arrow(source: Any) -> bool:
     return arrow is not None and isinstance(source, arrow.Array | arrow.ChunkedArray)
 
 
-def _is_fixed(arrow_type: Any) -> bool:
-    """Chunks of text are joined only after their offsets have been widened."""
-    return bool(
-        sys.modules["pyarrow"].types.is_primitive(arrow_type) or sys.modules["pyarrow"].types.is_nested(arrow_type)
-    )
-
-
-def _nulls(what: str) -> InvalidTypeError:
-    return InvalidTypeError(f"some of the {what} are null or masked. Drop or fill them first.")
-
-
-def _refuse(what: str) -> Any:
-    raise _nulls(what)
+def _refuse_nulls(has_nulls: Any, what: str) -> None:
+    if has_nulls:
+        raise InvalidTypeError(f"some of the {what} are null or masked. Drop or fill them first.")
 
 
 def arrow_spans(column: Any, text: Any, what: str) -> tuple[Array, Array]:
@@ -71,18 +61,19 @@ def arrow_spans(column: Any, text: Any, what: str) -> tuple[Array, Array]:
         return np.zeros(1, np.int64), np.zeros(0, np.uint8)
     column = column.cast(item_type).cast(arrow.large_binary())
     column = column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
-    if column.null_count:
-        raise _nulls(what)
+    _refuse_nulls(column.null_count, what)
     _, offsets, data = column.buffers()
     return np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset), np.frombuffer(data or b"", np.uint8)
 
 
 def _arrow_numbers(column: Any, what: str) -> Array:
     types = sys.modules["pyarrow"].types
-    if column.null_count:
-        raise _nulls(what)
-    if hasattr(column, "storage"):
-        return _arrow_numbers(column.storage, what).reshape(len(column), *getattr(column.type, "shape", [-1]))
+    column = column.combine_chunks() if hasattr(column, "num_chunks") else column
+    column = column.dictionary_decode() if types.is_dictionary(column.type) else column
+    _refuse_nulls(column.null_count, what)
+    if hasattr(column, "to_numpy_ndarray"):
+        _arrow_numbers(column.storage, what)  # for its check of the items
+        return column.to_numpy_ndarray()
     if not (types.is_fixed_size_list(column.type) or types.is_list(column.type) or types.is_large_list(column.type)):
         return np.asarray(column)
     lengths = np.asarray(column.value_lengths())
@@ -100,9 +91,16 @@ def as_numbers(source: Any, dtype: DType, what: str, *, only_integers: bool) -> 
     """An array of `dtype` that equals `source`, but for the rounding of floats to a narrower float."""
     source = as_batch(source, what)
     if is_arrow(source):
-        source = _arrow_numbers(source.combine_chunks() if hasattr(source, "num_chunks") else source, what)
+        source = _arrow_numbers(source, what)
     elif isinstance(source, np.ndarray) and source.dtype.kind == "O" and source.size and np.ndim(source.flat[0]):
         source = source.tolist()  # a column of vectors
+    # NumPy would join these through a common dtype, and through NaN for nulls.
+    pieces, axis = _pieces(source)
+    if pieces:
+        arrays = [as_numbers(piece, dtype, what, only_integers=only_integers) for piece in pieces]
+        if len({each.shape for each in arrays}) > 1:
+            raise InvalidArgumentError(f"the {what} do not form a rectangular array.")
+        return np.stack(arrays, axis)
     try:
         array = np.asarray(source)
     except ValueError:
@@ -120,6 +118,20 @@ def as_numbers(source: Any, dtype: DType, what: str, *, only_integers: bool) -> 
             )
         return _cast(array, dtype, what)
     return array
+
+
+def _pieces(source: Any) -> tuple[Any, int]:
+    """The columns of a frame, or the items of a list that holds other libraries' objects; and their axis."""
+    if isinstance(source, list | tuple):
+        kinds = set(map(type, source)) - {list, tuple, np.ndarray}
+        return source if any(
+            hasattr(kind, "__len__") and not issubclass(kind, str | bytes) for kind in kinds
+        ) else None, 0
+    if not hasattr(source, "columns"):
+        return None, 0
+    if _library(source) == "pandas":
+        return [column for _, column in source.items()], 1
+    return source.get_columns() if _library(source) == "polars" else source.columns, 1
 
 
 def _describe(dtype: DType) -> str:
@@ -198,8 +210,10 @@ def _cast(array: Array, dtype: DType, what: str) -> Array:
 def _checked(array: Array, result: Array, what: str) -> Array:
     """`result`, if it equals `array` exactly."""
     with np.errstate(all="ignore"):
-        # Either test alone can be fooled: the first by promotion to float64, and the second by saturation.
-        lost = (result.real != array) | (result.real.astype(array.dtype) != array)
+        lost = (result.real != array) | (result.real.astype(array.dtype) != array)  # `!=` alone goes through float64
+        for floats, integers in ((array, result), (result, array)):  # ARM's casts saturate, so 2.0 ** 63 gets past both
+            if floats.dtype.kind in "fc" and integers.dtype.kind in "iu":
+                lost |= floats.real >= np.float64(np.iinfo(integers.dtype).max + 1)
     if lost.any():
         raise _does_not_fit(array[lost][0], result.dtype, what)
     return result

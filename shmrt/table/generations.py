@@ -5,23 +5,22 @@ rebuilding lock, and its holder removes every part that no gate names before it 
     grow      make a part; lock the stripes; copy the entries; NAME IT IN THE GATE; unlock; remove the old part
     extend    reserve more pages for the heap; RAISE `reserved`
     replace   under the replacing lock, fill a draft as any table; NAME IT IN THE LIVE GATE; remove the old part
-A death before the step in capitals leaves the old contents, and after it the new. Either way the dead owner's token
-stays in a lock, and the next process to notice removes the spare part.
+A death before the step in capitals leaves the old contents, and after it the new. `is_untidy` is set first and
+cleared last, and while it is set every user of the table looks now and then for a spare part to remove.
 """
 
 import math
 import os
+import resource
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from shmrt.errors import CorruptDataError, InvalidArgumentError, SharedMemoryFullError
 from shmrt.memory.segment import Segment
 from shmrt.table.schema import MOST_BUCKETS, Items
 from shmrt.table.store import GROUP_SLOTS, HEADER_BYTES, MOST_STRIPES, STRIPE_BYTES, Store, View, header_of
-from shmrt.tensor.dtypes import Array
 
 FULLEST = 0.85  # of the slots; a higher max_load_factor gets spare ones, since probes lengthen steeply past this
 BUCKETS_A_STRIPE = 1024  # at least, so that chance fills the stripes evenly
@@ -48,11 +47,11 @@ class Keeper:
 
     def open(self, store: Store, number: int) -> View | None:
         """None if that generation has been superseded meanwhile."""
-        mapping = self._segment.open_part(number)
+        mapping = self._segment.open_part(number, 1)
         if mapping is not None:
-            if mapping.size < HEADER_BYTES or not self._is_sound(store, header := header_of(mapping), mapping.size):
+            if mapping.size < HEADER_BYTES or not self._is_sound(header := header_of(mapping), mapping.size):
                 # The heap may have grown between the two looks.
-                again = self._segment.open_part(number)
+                again = self._segment.open_part(number, 1)
                 if again is None or again.size != mapping.size:
                     return None
                 raise self._damaged("its header fails its checks")
@@ -63,14 +62,12 @@ class Keeper:
             if number in store.part_numbers:
                 raise self._damaged("the segment with its entries has been deleted")
             return None
-        self.tidy(store)
         return View(store, number, mapping)
 
-    def _is_sound(self, store: Store, header: dict[str, Any], size: int) -> bool:
+    def _is_sound(self, header: dict[str, Any], size: int) -> bool:
         plan = header["plan"]
         return bool(
-            plan["buckets"].bit_count() == 1
-            and plan == self._plan(store, plan["buckets"])
+            header["checksum"] == _checksum(plan, header["salt"], header["span"])
             and plan["heap_start"] <= header["top"] <= size
             and plan["heap_start"] <= header["reserved"] <= min(size, header["span"])
         )
@@ -79,16 +76,24 @@ class Keeper:
         return CorruptDataError(f"{self._segment.header.label} is damaged: {cause}. Unlink it and build it again.")
 
     def make_room(
-        self, store: Store, view: View, entries: int, heap_bytes: int, is_crowded: bool, has_begun: bool
+        self,
+        store: Store,
+        view: View,
+        entries: int,
+        heap_bytes: int = 0,
+        *,
+        is_crowded: bool = False,
+        has_begun: bool = False,
     ) -> None:
         """Fit `entries` in all, and `heap_bytes` more, unless another process has moved on from `view`."""
         try:
             self._rebuilding(store, lambda: self._make_room(store, view, entries, heap_bytes, is_crowded))
         except SharedMemoryFullError as error:
-            if not has_begun:
-                raise
-            assert error.strerror
-            message = error.strerror.replace("Nothing was changed.", "Part of the batch has been written.")
+            message = (
+                f"{error.strerror} A table's earlier contents stay in memory until each idle handle is used or closed."
+            )
+            if has_begun:
+                message = message.replace("Nothing was changed.", "Part of the batch has been written.")
             raise SharedMemoryFullError(error.errno, message) from None
 
     def _make_room(self, store: Store, view: View, entries: int, heap_bytes: int, is_crowded: bool) -> None:
@@ -132,13 +137,17 @@ class Keeper:
                 "which is more than a table can have. Raise max_load_factor, or split the keys among several tables."
             )
         size = span = plan["heap_start"]
-        if store.heap_bytes_per_entry:  # address space costs nothing, and spares the heap from being copied
+        if store.heap_bytes_per_entry:  # spare address space, unless it is rationed, saves the heap from being copied
             size = _with_slack(size, heap_bytes)
-            expected = min((plan["limit"] + MOST_STRIPES) * store.heap_bytes_per_entry * 9 // 8, 64 << 30)
-            span = _round_up(size + max(3 * heap_bytes, expected, 16 * MIB), 2 * MIB)
+            expected = min(
+                (plan["limit"] + MOST_STRIPES) * store.heap_bytes_per_entry * 9 // 8, max(32 * size, 256 * MIB)
+            )
+            if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+                expected = 0
+            span = _round_up(size + max(heap_bytes, expected, 16 * MIB), 2 * MIB)
         number = store.draw_part_number()
         created = self._segment.create_part(number, size)
-        view = View(store, number, created, (plan, salt, span))
+        view = View(store, number, created, (plan, salt, span, _checksum(plan, salt, span)))
         if span > size:
             if (mapping := self._segment.open_part(number, span)) is None:
                 self._segment.check()
@@ -156,7 +165,7 @@ class Keeper:
             "limit": limit,
             "stripe_bits": stripes.bit_length() - 1,
             "stripe_groups": groups,
-            "heap_start": _round_up(size, 64),
+            "heap_start": _round_up(size, 256),
         }
 
     def replace(self, store: Store, fill: Callable[[Store], None]) -> None:
@@ -166,7 +175,10 @@ class Keeper:
         def start() -> None:
             draft.publish(None)
             self._sweep(store)
-            draft.publish(self._create(draft, self._initial_buckets, 0, _random_word()))
+            try:
+                draft.publish(self._create(draft, self._initial_buckets, 0, _random_word()))
+            except SharedMemoryFullError:  # `clear` is the remedy for that, so it must get by with little
+                draft.publish(self._create(draft, 1, 0, _random_word()))
 
         def finish() -> None:
             store.publish(draft.current())
@@ -184,16 +196,19 @@ class Keeper:
 
     def tidy(self, store: Store) -> None:
         """Remove what a process that died in a rebuild or a replacement has left. Never waits."""
-        if store.is_rebuilding or store.part_numbers[1]:
+        if store.is_untidy:
             self._rebuilding(store, lambda: None, wait=False)
 
     def _rebuilding(self, store: Store, action: Callable[[], None], *, wait: bool = True) -> None:
         def run() -> None:
-            try:
+            if store.is_untidy:
                 self._sweep(store)
+            store.is_untidy = True
+            try:
                 action()
             finally:
                 self._sweep(store)
+                store.is_untidy = store.part_numbers[1] != 0
 
         store.holding(REBUILDING, run, wait)
 
@@ -203,17 +218,15 @@ class Keeper:
         named = store.part_numbers
         self._segment.remove_parts(lambda number: number not in named)
 
-    @staticmethod
-    def fewest_distinct(hashes: Array, sampling: int) -> int:
-        """A number of distinct keys that is all but sure to be reached, from one hash in `2 ** sampling`."""
-        seen = int(np.count_nonzero(np.diff(np.sort(hashes)))) + bool(len(hashes))
-        return int(max(seen - 4 * math.sqrt(seen), 0) * 2**sampling) if sampling else seen
-
 
 def _with_slack(heap_start: int, heap_bytes: int) -> int:
     """A part's size. Growing in place is cheap, so the steps are small; they end on huge pages once those matter."""
     size = heap_start + heap_bytes + max(min(heap_bytes, MIB // 4), heap_bytes // 32)
     return _round_up(size, 2 * MIB if heap_bytes > 4 * MIB else os.sysconf("SC_PAGE_SIZE"))
+
+
+def _checksum(plan: dict[str, int], salt: int, span: int) -> int:
+    return zlib.crc32(repr((sorted(plan.items()), salt, span)).encode())
 
 
 def _round_up(size: int, unit: int) -> int:

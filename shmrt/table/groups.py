@@ -22,17 +22,20 @@ has neither. A generation that has been superseded stays as it is, so a call can
 """
 
 import cython
-from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.libc.string import memcmp
-from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, fence, load, prefetch, store
+from cython.cimports.libc.stdint import int64_t, uint16_t, uint64_t
+from cython.cimports.libc.string import memcmp, memset
+from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, compiler_fence, fence, load, prefetch, store
 from cython.cimports.shmrt.table.heap import record_at
 from cython.cimports.shmrt.table.layout import (
     ABSENT,
+    ADD,
     AHEAD,
+    BURST,
     DONE,
     FIRST_SLOT,
     IN_ROW,
     IN_SLOT,
+    PREFETCHED_BYTES,
     REACH,
     SLOTS,
     SPILLED,
@@ -41,13 +44,80 @@ from cython.cimports.shmrt.table.layout import (
     TAGS,
     Block,
     Generation,
+    Items,
     Key,
     Place,
+    Progress,
     Status,
     Words,
+    add_overflows,
     trailing_zeros,
     uint128_t,
 )
+from cython.cimports.shmrt.table.stripes import set_tally
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _fold(one: uint64_t, other: uint64_t) -> uint64_t:
+    product: uint128_t = cython.cast(uint128_t, one) * other
+    return cython.cast(uint64_t, product) ^ cython.cast(uint64_t, product >> 64)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _mix(salt: uint64_t, first: uint64_t, second: uint64_t) -> uint64_t:
+    """Two rounds, since one leaves patterns in strided keys. New contents get a new salt, so that the order in which
+    one table lists its keys means nothing to another.
+    """
+    mixed: uint64_t = _fold(first ^ salt, cython.cast(uint64_t, 0x9E3779B97F4A7C15))
+    return _fold(mixed ^ second, cython.cast(uint64_t, 0xD6E8FEB86659FD93))
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _hash(generation: cython.pointer[Generation], first: uint64_t, second: uint64_t) -> uint64_t:
+    """A spilled key's second word is an offset, which says nothing about the key."""
+    is_offset: cython.bint = generation.form.spills & (second >> 56 == SPILLED)
+    return _mix(generation.salt, first, 0 if is_offset else second)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def hash_keys(
+    generation: cython.pointer[Generation], count: cython.size_t, firsts: Words, seconds: Words, hashes: Words
+) -> cython.void:
+    salt: uint64_t = generation.salt
+    i: cython.size_t
+    if generation.form.key_words == 1:
+        for i in range(count):
+            hashes[i] = _mix(salt, firsts[i], 0)
+    else:
+        for i in range(count):
+            hashes[i] = _hash(generation, firsts[i], seconds[i])
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def hash_slot(generation: cython.pointer[Generation], slot: Words) -> uint64_t:
+    """The hash of the key in `slot`, which may belong to another generation of the table."""
+    return _hash(generation, load(slot, RELAXED), load(slot + 1, RELAXED) if generation.form.key_words == 2 else 0)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _scale(hash: uint64_t, count: uint64_t) -> uint64_t:
+    return cython.cast(uint64_t, cython.cast(uint128_t, hash) * count >> 64)
 
 
 @cython.cfunc
@@ -56,8 +126,7 @@ from cython.cimports.shmrt.table.layout import (
 @cython.exceptval(check=False)
 def _home_group(generation: cython.pointer[Generation], hash: uint64_t) -> Words:
     """The hash's top bits pick the stripe and the group. Its lowest seven are the tag, and the next three the lane."""
-    index: uint64_t = cython.cast(uint64_t, cython.cast(uint128_t, hash) * generation.group_count >> 64)
-    return generation.groups + index * generation.form.group_words
+    return generation.groups + _scale(hash, generation.group_count) * generation.form.group_words
 
 
 @cython.cfunc
@@ -121,6 +190,7 @@ def _prefetch_group(group: Words, group_words: cython.size_t) -> cython.void:
     if group_words > 16:
         prefetch(group + 16)
         prefetch(group + group_words - 1)
+    compiler_fence(ACQUIRE)  # or GCC takes this for a function with no effect, and drops the calls
 
 
 @cython.cfunc
@@ -136,7 +206,9 @@ def prefetch_records(generation: cython.pointer[Generation], slot: Words) -> cyt
         prefetch(record + 56)
     if generation.form.home != IN_SLOT:
         row: cython.p_char = generation.base + load(slot + generation.form.key_words, RELAXED)
-        size: cython.size_t = min(generation.form.value_bytes, 1024) if generation.form.home == IN_ROW else 64
+        size: cython.size_t = (
+            min(generation.form.value_bytes, PREFETCHED_BYTES) if generation.form.home == IN_ROW else 64
+        )
         offset: cython.size_t
         for offset in range(0, size, 64):
             prefetch(row + offset)
@@ -146,22 +218,39 @@ def prefetch_records(generation: cython.pointer[Generation], slot: Words) -> cyt
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def prefetch_home(generation: cython.pointer[Generation], hash: uint64_t) -> cython.void:
-    _prefetch_group(_home_group(generation, hash), generation.form.group_words)
+def prefetch_homes(
+    generation: cython.pointer[Generation], hashes: Words, order: cython.pointer[uint16_t], count: cython.size_t
+) -> cython.void:
+    """In a loop this tight, the misses in the address translation overlap too. Spread among other work they do not."""
+    i: cython.size_t
+    for i in range(count):
+        _prefetch_group(_home_group(generation, hashes[order[i]]), generation.form.group_words)
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def prefetch_beyond_home(generation: cython.pointer[Generation], hash: uint64_t) -> cython.void:
-    """Once the home group has arrived: whatever else a write of this key is likely to need."""
-    group: Words = _home_group(generation, hash)
-    matches: uint64_t = _matching_tags(load(group + TAGS, RELAXED), hash)
-    goes_on: cython.bint = (_vacancies(group) == 0) | (passers(load(group + STATE, RELAXED), hash) != 0)
-    step: cython.size_t = generation.form.group_words << (hash >> 7 & 7)
-    _prefetch_group(group + step * (goes_on & (matches == 0)), generation.form.group_words)
-    if (generation.form.spills or generation.form.home != IN_SLOT) and matches:
-        prefetch_records(generation, group + FIRST_SLOT + _first_byte(matches) * generation.form.slot_words)
+def prefetch_beyond_homes(
+    generation: cython.pointer[Generation], hashes: Words, order: cython.pointer[uint16_t], count: cython.size_t
+) -> cython.void:
+    """Once the home groups of a burst have arrived: whatever else its writes are likely to need."""
+    has_heap: cython.bint = generation.form.spills or generation.form.home != IN_SLOT
+    wanderers = cython.declare(uint64_t[BURST])
+    total: cython.size_t = 0
+    i: cython.size_t
+    for i in range(count):
+        hash: uint64_t = hashes[order[i]]
+        group: Words = _home_group(generation, hash)
+        matches: uint64_t = _matching_tags(load(group + TAGS, RELAXED), hash)
+        wanderers[total] = hash
+        total += (matches == 0) & (_vacancies(group) == 0)
+        if has_heap and matches:
+            prefetch_records(generation, group + FIRST_SLOT + _first_byte(matches) * generation.form.slot_words)
+    for i in range(total):
+        group = _home_group(generation, wanderers[i])
+        for _step in range(3):
+            group = next_group(generation, group, wanderers[i])
+            _prefetch_group(group, generation.form.group_words)
 
 
 @cython.cfunc
@@ -171,6 +260,7 @@ def find(generation: cython.pointer[Generation], key: cython.pointer[Key], place
     """DONE or ABSENT; without the stripe's lock also STALE, and DONE holds only while `place.state` does."""
     group: Words = _home_group(generation, key.hash)
     length = cython.declare(cython.size_t)
+    prefetch(group + 8)
     _step: uint64_t
     for _step in range(min(generation.stripe_groups, REACH)):
         place.group, place.state = group, load(group + STATE, ACQUIRE)  # acquire: reuse
@@ -211,11 +301,14 @@ def _glance(
     """
     slot_words: cython.size_t = generation.form.slot_words
     group_words: cython.size_t = generation.form.group_words
-    is_simple: cython.bint = generation.form.key_words == 1 and generation.form.home == IN_SLOT
+    is_wide: cython.bint = generation.form.key_words == 2
     left: cython.size_t = 0
     position: cython.size_t
+    for position in range(min(count, AHEAD)):
+        _prefetch_group(block.groups[block.pending[position]], group_words)
     for position in range(count):
-        _prefetch_group(block.groups[block.pending[position + AHEAD]], group_words)
+        if position + AHEAD < count:
+            _prefetch_group(block.groups[block.pending[position + AHEAD]], group_words)
         i: cython.size_t = block.pending[position]
         group: Words = block.groups[i]
         state: uint64_t = load(group + STATE, ACQUIRE)  # acquire: reuse
@@ -223,11 +316,10 @@ def _glance(
         slot: Words = group + FIRST_SLOT + _first_byte(matches) * slot_words
         difference: uint64_t = (load(slot, RELAXED) ^ block.firsts[i]) | (matches == 0)
         words[i] = load(slot + slot_words - 1, ACQUIRE)  # acquire: entry
-        if not is_simple:
-            block.slots[i], block.states[i] = slot, state
-            if generation.form.key_words == 2:  # of a spilled key only the mark can be compared here
-                spilled: uint64_t = generation.form.spills & (block.seconds[i] >> 56 == SPILLED)
-                difference |= (load(slot + 1, RELAXED) ^ block.seconds[i]) >> 56 * spilled
+        block.slots[i], block.states[i] = slot, state
+        if is_wide:  # of a spilled key only the mark can be compared here
+            spilled: uint64_t = generation.form.spills & (block.seconds[i] >> 56 == SPILLED)
+            difference |= (load(slot + 1, RELAXED) ^ block.seconds[i]) >> 56 * spilled
         fence(ACQUIRE)  # acquire: reuse
         difference |= load(group + STATE, RELAXED) ^ state
         block.found[i] = difference == 0
@@ -237,25 +329,72 @@ def _glance(
 
 
 @cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _aim(
+    block: cython.pointer[Block], i: cython.size_t, salt: uint64_t, groups: Words, group_count: uint64_t
+) -> cython.void:
+    hash: uint64_t = _mix(salt, block.firsts[i], 0)
+    group: Words = groups + _scale(hash, group_count) * 16
+    block.hashes[i], block.groups[i] = hash, group
+    prefetch(group)
+    prefetch(group + 8)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _glance_at_pairs(
+    generation: cython.pointer[Generation], block: cython.pointer[Block], count: cython.size_t, words: Words
+) -> cython.size_t:
+    """The first `_glance` for the commonest form, one key word and one value word, with the hashing folded in."""
+    salt: uint64_t = generation.salt
+    groups: Words = generation.groups
+    group_count: uint64_t = generation.group_count
+    pending: cython.pointer[uint16_t] = block.pending
+    i: cython.size_t
+    memset(block.found, True, count)
+    for i in range(min(count, AHEAD)):
+        _aim(block, i, salt, groups, group_count)
+    for i in range(count):
+        if i + AHEAD < count:
+            _aim(block, i + AHEAD, salt, groups, group_count)
+        group: Words = block.groups[i]
+        state: uint64_t = load(group + STATE, ACQUIRE)  # acquire: reuse
+        matches: uint64_t = _matching_tags(load(group + TAGS, ACQUIRE), block.hashes[i])  # acquire: entry
+        slot: Words = group + FIRST_SLOT + _first_byte(matches) * 2
+        difference: uint64_t = (load(slot, RELAXED) ^ block.firsts[i]) | (matches == 0)
+        words[i] = load(slot + 1, RELAXED)
+        fence(ACQUIRE)  # acquire: reuse
+        pending[0] = i
+        pending += (difference | load(group + STATE, RELAXED) ^ state) != 0
+    left: cython.size_t = pending - block.pending
+    for i in range(left):
+        block.found[block.pending[i]] = False
+    return left
+
+
+@cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def probe_block(
     generation: cython.pointer[Generation], block: cython.pointer[Block], count: cython.size_t, words: Words
 ) -> cython.size_t:
-    """Move all keys along their probes in step. Returns how many must be read one by one, in `block.doubtful`."""
+    """Hash the keys, and move them along their probes in step. Returns how many are left in `block.doubtful`."""
     i: cython.size_t
-    for i in range(count):
-        block.groups[i] = _home_group(generation, block.hashes[i])
-        block.pending[i] = i
-    for i in range(AHEAD):
-        block.pending[count + i] = 0
-    for i in range(min(count, AHEAD)):
-        _prefetch_group(block.groups[i], generation.form.group_words)
+    left: cython.size_t
+    if generation.form.is_pair:
+        left = _glance_at_pairs(generation, block, count, words)
+    else:
+        hash_keys(generation, count, block.firsts, block.seconds, block.hashes)
+        for i in range(count):
+            block.groups[i], block.pending[i] = _home_group(generation, block.hashes[i]), i
+        left = _glance(generation, block, count, words)
     doubtful: cython.size_t = 0
     position: cython.size_t
     _step: uint64_t
     for _step in range(min(generation.stripe_groups, REACH)):
-        left: cython.size_t = _glance(generation, block, count, words)
         count = 0
         for position in range(left):
             i = block.pending[position]
@@ -268,7 +407,7 @@ def probe_block(
         for position in range(count):
             i = block.pending[position]
             block.groups[i] = next_group(generation, block.groups[i], block.hashes[i])
-            _prefetch_group(block.groups[i], generation.form.group_words)
+        left = _glance(generation, block, count, words)
     return doubtful
 
 
@@ -320,6 +459,7 @@ def claim(generation: cython.pointer[Generation], hash: uint64_t, place: cython.
 
 
 @cython.cfunc
+@cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
 def publish(hash: uint64_t, place: cython.pointer[Place]) -> cython.void:
@@ -336,3 +476,52 @@ def vacate(generation: cython.pointer[Generation], hash: uint64_t, place: cython
     store(place.group + TAGS, load(place.group + TAGS, RELAXED) & ~tag, RELEASE)
     bump(place.group)
     _count_passage(generation, hash, place.group, cython.cast(uint64_t, -1))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def change_at_home(
+    generation: cython.pointer[Generation],
+    values: cython.pointer[Items],
+    progress: cython.pointer[Progress],
+    stop: cython.size_t,
+    stripe: cython.size_t,
+    count: Words,
+) -> cython.void:
+    """A short cut for pairs of words: put or add, for as long as each key's home group settles the matter.
+
+    Stops at `stop`, at the end of the stripe, which is locked and has `count` entries, or at a key that needs more.
+    """
+    source: cython.p_char = values.data + progress.start * values.stride
+    position: cython.size_t = progress.position
+    place = cython.declare(Place)
+    while position < stop:
+        i: cython.size_t = progress.order[position]
+        hash: uint64_t = progress.hashes[i]
+        if hash >> 32 >> generation.stripe_shift != stripe:
+            break
+        value: int64_t = cython.cast(Words, source + i * values.stride)[0]
+        group: Words = generation.groups + _scale(hash, generation.group_count) * 16
+        matches: uint64_t = _matching_tags(load(group + TAGS, RELAXED), hash)
+        if matches:
+            slot: Words = group + FIRST_SLOT + _first_byte(matches) * 2
+            if slot[0] != progress.firsts[i]:
+                break
+            if progress.operation == ADD and add_overflows(value, cython.cast(int64_t, slot[1]), cython.address(value)):
+                break
+            store(slot + 1, value, RELEASE)  # release: entry
+        else:
+            if passers(load(group + STATE, RELAXED), hash) or not _vacancies(group):
+                break
+            if count[0] >= generation.stripes[stripe].quota:
+                break
+            place.group, place.index = group, _first_byte(_vacancies(group))
+            bump(group)
+            store(group + FIRST_SLOT + place.index * 2, progress.firsts[i], RELAXED)
+            store(group + FIRST_SLOT + place.index * 2 + 1, value, RELAXED)
+            set_tally(generation, stripe, cython.address(place), count[0])
+            publish(hash, cython.address(place))
+            count[0] += 1
+        position += 1
+    progress.position = position

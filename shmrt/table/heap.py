@@ -10,10 +10,17 @@ a list with one store after the index has let go of it. So a death can only lose
 
 import cython
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, compare_exchange, leading_zeros, load, store
-from cython.cimports.shmrt.table.layout import Generation, Stripe, Words
-
-LARGEST_CHUNK = cython.declare(cython.size_t, 1 << 16)
+from cython.cimports.shmrt.memory.libc import (
+    ACQUIRE,
+    RELAXED,
+    RELEASE,
+    compare_exchange,
+    fence,
+    leading_zeros,
+    load,
+    store,
+)
+from cython.cimports.shmrt.table.layout import LARGEST_CHUNK, Generation, Stripe, Words
 
 
 @cython.cfunc
@@ -108,6 +115,7 @@ def allocate(
             store(cython.address(stripe.end), offset + count * size, RELEASE)
         else:
             offset = _cut(generation, size)
+    fence(RELEASE)  # it has left its list before anything is written into it
     if offset and not is_row:
         store(cython.cast(Words, generation.base + offset), length, RELEASE)
     return offset

@@ -20,7 +20,7 @@ cdef extern from "<sys/statvfs.h>" nogil:
     int fstatvfs(int fd, statvfs *status)
 
 
-cdef enum:
+cdef enum Constant:
     # The words of a group.
     TAGS = 0
     STATE = 1
@@ -31,11 +31,15 @@ cdef enum:
     STRIPES = 32        # at most
     ID_LOCK = 32        # its place after the stripes' locks
     SIZE_CLASSES = 224
+    LARGEST_CHUNK = 65536
     SHORT = 15          # the longest text that a slot holds itself
     SPILLED = 255       # the top byte of a key's second word, when the rest is the offset of a record
     READ_BLOCK = 1024   # keys that a reader works on at once
-    WRITE_BLOCK = 8192
+    WRITE_BLOCK = 8192  # and a writer, at most
+    SMALLEST_BLOCK = 256
     PATIENCE = 16       # reads that a writer may spoil before the reader locks it out
+    BURST = 64          # keys that a writer prefetches for at once
+    PREFETCHED_BYTES = 512  # of a row; the processor sees to the rest
     AHEAD = 64          # keys between a prefetch and its use
 
 
@@ -50,7 +54,8 @@ cdef struct Gate:
 cdef struct Root:
     uint64_t seed       # keys the hash of spilled keys
     uint64_t parts      # numbers handed out so far
-    uint64_t spare[6]
+    uint64_t is_untidy  # there may be a part besides the live one
+    uint64_t spare[5]
     Lock rebuilding     # held to create, extend, publish or remove a part
     Lock replacing      # held to use the draft
     Gate live
@@ -71,9 +76,10 @@ cdef struct Header:
     Plan plan
     uint64_t salt
     uint64_t span       # the address space to map, which the heap may grow into
+    uint64_t checksum   # of the three above
     uint64_t serial     # how many generations came before
     uint64_t reserved   # the end of the pages that may be touched
-    uint64_t spare1[7]
+    uint64_t spare1[6]
     uint64_t top        # the end of the heap that has been handed out
     uint64_t spare2[7]
     uint64_t ids        # the next id << 8, and 1 + the stripe in which it is being assigned, if it is
@@ -128,6 +134,7 @@ cdef struct Form:
     Number number       # what `add` sees in a value
     size_t slot_words   # the value's word is the last, if there is one
     size_t group_words
+    bint is_pair        # a slot is one key word and the value itself
     uint64_t id_limit
 
 
@@ -188,9 +195,9 @@ cdef struct Block:
     uint64_t hashes[READ_BLOCK]
     uint64_t words[READ_BLOCK]
     uint64_t states[READ_BLOCK]
-    Words groups[READ_BLOCK + AHEAD]
+    Words groups[READ_BLOCK]
     Words slots[READ_BLOCK]
-    uint16_t pending[READ_BLOCK + AHEAD]
+    uint16_t pending[READ_BLOCK]
     uint16_t doubtful[READ_BLOCK]
     uint8_t found[READ_BLOCK]
 
@@ -221,6 +228,7 @@ cdef struct Progress:
     size_t start
     size_t stop
     size_t position     # in `order`
+    size_t prefetched   # up to this position
     size_t length       # of `order`
     uint64_t salt       # of `hashes`
     Words firsts
@@ -229,8 +237,7 @@ cdef struct Progress:
     uint16_t *order
     uint8_t *found
     size_t removed
-    size_t wanted       # heap bytes, after HEAP_FULL
+    size_t wanted       # the heap bytes of the current key and value
     size_t overflows
     size_t overflowed   # the index of one key that did
     bint may_sleep
-    bint met_death

@@ -8,12 +8,12 @@ from cython.cimports.shmrt.memory.layout import BUSY, Lock
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, fence, load
 from cython.cimports.shmrt.memory.lock import acquire, release
 from cython.cimports.shmrt.table.columns import append_record
-from cython.cimports.shmrt.table.groups import find, prefetch_home, prefetch_records, probe_block
-from cython.cimports.shmrt.table.hashing import hash_keys, locate_bytes
+from cython.cimports.shmrt.table.groups import find, hash_keys, prefetch_records, probe_block
 from cython.cimports.shmrt.table.heap import bytes_at, record_at
+from cython.cimports.shmrt.table.keys import load_keys, locate_bytes
 from cython.cimports.shmrt.table.layout import (
     ABSENT,
-    AHEAD,
+    BURST,
     DAMAGED,
     DONE,
     IN_ROW,
@@ -134,14 +134,12 @@ def _follow_offsets(
     for i in range(count):
         block.pending[hits] = i
         hits += block.found[i] & (copies | (generation.form.spills and block.seconds[i] >> 56 == SPILLED))
-    lead: cython.size_t = AHEAD // (1 + min(generation.form.value_bytes // 128, 15))
     position: cython.size_t
-    for position in range(hits + lead):
-        if position < hits:
-            prefetch_records(generation, block.slots[block.pending[position]])
-        if position < lead:
-            continue
-        i = block.pending[position - lead]
+    for position in range(hits):
+        if position % BURST == 0:
+            for i in range(position, min(position + BURST, hits)):
+                prefetch_records(generation, block.slots[block.pending[i]])
+        i = block.pending[position]
         is_sound: cython.bint = True
         key.second = block.seconds[i] if generation.form.spills else 0
         locate_bytes(generation, batch.keys, start + i, cython.address(key))
@@ -194,7 +192,7 @@ def _read_block(
 ) -> Status:
     storage = cython.declare(Block)
     block: cython.pointer[Block] = cython.address(storage)
-    hash_keys(generation, batch.keys, start, count, block.firsts, block.seconds, block.hashes)
+    load_keys(generation, batch.keys, start, count, block.firsts, block.seconds)
     width: cython.size_t = batch.out.stride if batch.out and generation.form.home == IN_SLOT else 0
     words: Words = block.words
     if width == 8:
@@ -230,11 +228,8 @@ def read(
     status: Status = DONE
     key = cython.declare(Key)
     if stop == start + 1:
-        hash_keys(
-            generation, batch.keys, start, 1, cython.address(key.first), cython.address(key.second),
-            cython.address(key.hash),
-        )  # fmt: skip
-        prefetch_home(generation, key.hash)
+        load_keys(generation, batch.keys, start, 1, cython.address(key.first), cython.address(key.second))
+        hash_keys(generation, 1, cython.address(key.first), cython.address(key.second), cython.address(key.hash))
         status = _read_one(generation, batch, start, cython.address(key))
         found: uint8_t = status == DONE
         _report(batch, cython.address(found), start, 1)

@@ -12,6 +12,7 @@ from shmrt.table import objects
 from shmrt.table.columns import Codec, Column
 from shmrt.table.convert import arrow_spans, as_batch, as_numbers, is_arrow
 from shmrt.tensor.dtypes import STRING, Array, DType, Shape, as_dtype, as_shape, is_plain, item_type, spell_dtype
+from shmrt.tensor.pytorch import is_tensor, to_array
 
 DEFAULT_BUCKETS, DEFAULT_LOAD_FACTOR = 1024, 0.8
 MOST_BUCKETS = 2**32
@@ -84,7 +85,7 @@ class Items(Codec):
 
     def _flatten(self, source: Any, shape: Shape) -> list[Any]:
         """The objects of a batch, which may themselves be lists."""
-        source = as_batch(source, self.what) if not is_arrow(source) else source
+        source = source if is_arrow(source) else as_batch(source, self.what)
         items = [source.to_pylist() if is_arrow(source) else source]
         for size in shape:
             if not all(_is_nested(each) and len(each) == size for each in items):
@@ -103,19 +104,19 @@ class Items(Codec):
 
     def target(self, out: Any, keys: Column, defaults: Column | None) -> Column:
         """Where `lookup` writes: straight into `out`, unless that is strided or is one of the inputs too."""
-        array, shape = as_batch(out, "out"), keys.shape + self.shape
+        array, shape = to_array(out) if is_tensor(out) else out, keys.shape + self.shape
         if not isinstance(array, np.ndarray) or array.dtype != self.dtype or array.shape != shape:
             found = f"{array.dtype} of shape {array.shape}" if isinstance(array, np.ndarray) else type(out).__name__
             raise InvalidArgumentError(f"out must be an array of {self.dtype} of shape {shape}; got {found}.")
-        if not array.flags.writeable:
-            raise InvalidArgumentError("out is read-only. Pass a writable array.")
+        if not array.flags.writeable or (is_tensor(out) and not out.is_cpu):
+            raise InvalidArgumentError("out is read-only or on another device. Pass a writable array.")
         inputs = [column.array for column in (keys, defaults) if column is not None and column.array is not None]
         if self.text or not array.flags.carray or any(np.may_share_memory(array, each) for each in inputs):
             return self.blank(keys.shape)
         return self.wrap(array, keys.shape)
 
     def copy_out(self, result: Array, out: Any) -> None:
-        np.copyto(as_batch(out, "out"), result)
+        np.copyto(to_array(out) if is_tensor(out) else out, result)
 
     def fill_missing(self, result: Array, found: Array, default: Any) -> None:
         """Defaults for text and objects. They are never stored, so they may be anything, such as None."""

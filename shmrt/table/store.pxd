@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t
 
 from shmrt.memory.liveness cimport Attachment
 from shmrt.memory.mapping cimport Mapping
@@ -23,14 +23,13 @@ cdef class Store:
     cdef Form form
     cdef View view
     cdef object keeper
+    cdef int64_t next_tidy
 
     cpdef View current(self)
     cdef int read(self, Batch *batch) except -1
     cdef Progress write(self, Operation operation, Column keys, Column values, Column out) except *
     cdef int run(self, Batch *batch, Progress *progress) except -1
-    cdef int make_room_first(self, Batch *batch) except -1
     cdef bint is_small(self, Batch *batch) noexcept
-    cdef object survey(self, View view, Batch *batch, size_t start, int sampling)
 
 
 cdef Batch batch_of(Column keys, Column values, Column out) noexcept

@@ -1,4 +1,4 @@
-# cython: language_level=3, no_gc=True
+# cython: language_level=3
 # mypy: disable-error-code="attr-defined, arg-type, assignment, has-type, misc"
 """One process's way into a table's contents: it follows the generations, and drives reads and writes to their end.
 
@@ -13,8 +13,6 @@ import threading
 from typing import Any
 
 import cython
-import numpy as np
-from cython.cimports import numpy as cnp
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.libc.stdint import int64_t, uint8_t, uint16_t, uint64_t
 from cython.cimports.libc.stdlib import free, malloc
@@ -24,9 +22,9 @@ from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, fetch_a
 from cython.cimports.shmrt.memory.liveness import Attachment
 from cython.cimports.shmrt.memory.lock import acquire, init_lock, release, try_acquire
 from cython.cimports.shmrt.memory.mapping import Mapping
+from cython.cimports.shmrt.memory.waiting import now
 from cython.cimports.shmrt.table.columns import Codec, Column
-from cython.cimports.shmrt.table.groups import find
-from cython.cimports.shmrt.table.hashing import hash_keys, locate_bytes
+from cython.cimports.shmrt.table.forecast import fewest_new_keys, may_run_out, room_needed
 from cython.cimports.shmrt.table.heap import footprint
 from cython.cimports.shmrt.table.layout import (
     BLOCKED,
@@ -47,25 +45,19 @@ from cython.cimports.shmrt.table.layout import (
     STRIPES,
     WRITE_BLOCK,
     Batch,
-    Block,
     Generation,
     Header,
-    Key,
     Operation,
-    Place,
     Progress,
     Root,
     Status,
     Stripe,
     Words,
-    fstatvfs,
-    statvfs,
 )
 from cython.cimports.shmrt.table.reading import read
 from cython.cimports.shmrt.table.stripes import (
     all_stripes,
     count_entries,
-    count_stripe,
     lock_stripes,
     next_id,
     share_out,
@@ -76,13 +68,12 @@ from cython.cimports.shmrt.table.writing import write
 
 from shmrt.errors import CorruptDataError, IntegerOverflowError, InvalidArgumentError
 
-cnp.import_array()
-
 ROOT_BYTES = cython.sizeof(Root)
 HEADER_BYTES = cython.sizeof(Header)
 STRIPE_BYTES = cython.sizeof(Stripe)
 GROUP_SLOTS = SLOTS
 MOST_STRIPES = STRIPES
+TIDY_INTERVAL = cython.declare(int64_t, 250_000_000)  # nanoseconds between looks for what the dead have left
 
 _held: set[tuple[int, ...]] = set()  # the root locks that Python code is running under, with process and thread
 
@@ -99,7 +90,8 @@ class View:
         generation.gate, generation.me = owner.gate, cython.address(owner.attachment.identity)
         generation.base, generation.header = mapping.base, cython.cast(cython.pointer[Header], mapping.base)
         if header is not None:
-            generation.header.plan, generation.header.salt, generation.header.span = header
+            generation.header.plan, generation.header.salt, generation.header.span = header[:3]
+            generation.header.checksum = header[3]
             generation.header.top, generation.header.reserved = generation.header.plan.heap_start, mapping.size
         generation.salt = generation.header.salt
         generation.stripe_count = 1 << generation.header.plan.stripe_bits
@@ -188,6 +180,7 @@ class Store:
         if values is not None:
             self.form.value_bytes = values.width if values.text is None else 0
             self.form.home = IN_RECORD if values.text is not None else IN_ROW if values.width > 8 else IN_SLOT
+            self.form.is_pair = self.form.key_words == 1 and self.form.home == IN_SLOT
             self.form.number, self.form.id_limit = values.number, min(values.highest, (1 << 56) - 2) + 1
 
     @property
@@ -203,14 +196,16 @@ class Store:
     @property
     def part_numbers(self) -> tuple[int, int]:
         """Of the live contents and of the draft. 0 is none."""
-        return load(cython.address(self.root.live.current), ACQUIRE), load(
-            cython.address(self.root.draft.current), ACQUIRE
-        )
+        draft: uint64_t = load(cython.address(self.root.draft.current), ACQUIRE)
+        return load(cython.address(self.root.live.current), ACQUIRE), draft
 
     @property
-    def is_rebuilding(self) -> bool:
-        """Whether some process is, or was when it died."""
-        return load(cython.address(self.root.rebuilding.owner), RELAXED) != 0
+    def is_untidy(self) -> bool:
+        return load(cython.address(self.root.is_untidy), RELAXED) != 0
+
+    @is_untidy.setter
+    def is_untidy(self, value: bool) -> None:
+        store(cython.address(self.root.is_untidy), value, RELAXED)
 
     def format(self, seed: uint64_t) -> None:
         """Lay out a zeroed root."""
@@ -229,12 +224,14 @@ class Store:
         lock: cython.pointer[Lock] = (
             cython.address(self.root.replacing) if is_replacing else cython.address(self.root.rebuilding)
         )
-        mark = (self.root.seed, is_replacing, os.getpid(), threading.get_ident())
+        process = os.getpid()
+        thread = (self.root.seed, process, threading.get_ident())
+        mark = (*thread, is_replacing)
         result: LockResult = try_acquire(lock, cython.address(self.attachment.identity))
         while result == BUSY:
             if not wait:
                 return
-            if mark in _held:
+            if mark in _held or (*thread, False) in _held:  # the second would take the locks out of order
                 raise InvalidArgumentError(
                     f"{self.attachment.label} is being rebuilt by this very thread, which cannot wait for itself. "
                     "Do not replace or clear a table from its own stream of batches, or fill it from a signal handler."
@@ -248,7 +245,8 @@ class Store:
             action()
         finally:
             _held.discard(mark)
-            release(lock)
+            if os.getpid() == process:  # a child that was forked in `action` never had it
+                release(lock)
 
     def publish(self, view: View | None) -> None:
         """Make `view`, or else nothing, the contents. Under the rebuilding lock, or as the draft's only user."""
@@ -261,15 +259,13 @@ class Store:
 
     def migrate(self, old: View, new: View) -> bool:
         """Move everything into `new` and publish it, under the rebuilding lock. False if it did not all fit."""
-        progress = cython.declare(Progress)
-        progress.may_sleep, progress.met_death = True, False
         stripes: uint64_t = all_stripes(cython.address(old.generation))
         status: Status = BLOCKED
         while status == BLOCKED:
             PyErr_CheckSignals()
             self.attachment.check()
             with cython.nogil:
-                status = lock_stripes(cython.address(old.generation), stripes, cython.address(progress))
+                status = lock_stripes(cython.address(old.generation), stripes, True)
                 if status == DONE:
                     status = migrate(cython.address(old.generation), cython.address(new.generation))
                     if status == DONE:
@@ -283,6 +279,10 @@ class Store:
     @cython.ccall
     def current(self) -> View:
         """The generation that holds the contents now."""
+        if load(cython.address(self.root.is_untidy), RELAXED) and now() > self.next_tidy:
+            self.next_tidy = now() + TIDY_INTERVAL
+            self.attachment.check()
+            self.keeper.tidy(self)
         while True:
             self.attachment.check()
             number: uint64_t = load(cython.address(self.gate.current), ACQUIRE)
@@ -319,7 +319,11 @@ class Store:
     def write(self, operation: Operation, keys: Column, values: Column, out: Column) -> Progress:
         batch: Batch = batch_of(keys, values, out)
         if batch.count > 1 and operation != REMOVE:
-            self.make_room_first(cython.address(batch))
+            view: View = self.current()
+            if may_run_out(cython.address(view.generation), cython.address(batch)):  # so that a refusal changes nothing
+                entries, heap_bytes = room_needed(cython.address(view.generation), cython.address(batch), operation)
+                self.keeper.make_room(self, view, entries, heap_bytes)
+            view = None  # it must not keep a superseded generation's memory
         progress = cython.declare(Progress)
         memset(cython.address(progress), 0, cython.sizeof(Progress))
         progress.operation, progress.may_sleep = operation, not self.is_small(cython.address(batch))
@@ -334,8 +338,6 @@ class Store:
             self.run(cython.address(batch), cython.address(progress))
         finally:
             free(progress.firsts)
-        if progress.met_death:
-            self.keeper.tidy(self)
         return progress
 
     @cython.cfunc
@@ -353,76 +355,18 @@ class Store:
             _raise_for(status, self.attachment)
             PyErr_CheckSignals()
             progress.may_sleep = True
-            has_begun: cython.bint = progress.start + progress.position > 0
+            has_begun: cython.bint = progress.start + progress.position > 0 and self.gate == cython.address(
+                self.root.live
+            )
             if status == FULL:
-                entries = len(view) + 1
-                left: cython.size_t = batch.count - progress.start
-                if left > view.generation.header.plan.limit:  # one doubling may not do: estimate the new keys
-                    sampling = max(int(left).bit_length() - 16, 0)
-                    hashes, _ = self.survey(view, batch, progress.start, sampling)
-                    entries = max(entries, len(view) + self.keeper.fewest_distinct(hashes, sampling))
-                self.keeper.make_room(self, view, entries, 0, False, has_begun)
-            elif status in (HEAP_FULL, CROWDED):
-                wanted: cython.size_t = progress.wanted if status == HEAP_FULL else 0
-                self.keeper.make_room(self, view, 0, wanted, status == CROWDED, has_begun)
-
-    @cython.cfunc
-    @cython.exceptval(-1, check=False)
-    def make_room_first(self, batch: cython.pointer[Batch]) -> cython.int:
-        """If shared memory might run out in mid-batch, get all of it now, so that a refusal changes nothing."""
-        view: View = self.current()
-        generation: cython.pointer[Generation] = cython.address(view.generation)
-        header: cython.pointer[Header] = generation.header
-        row: cython.size_t = footprint(self.form.value_bytes, True) if self.form.home == IN_ROW else 0
-        records: cython.size_t = batch.values.used if batch.values else 0
-        if records and not batch.values.stride:
-            records *= batch.count
-        keys: cython.size_t = batch.keys.used + batch.count * (self.form.key_bytes + 16) * (self.form.key_bytes > 16)
-        heap: cython.size_t = batch.count * row + (records + keys) * 9 // 8
-        has_heap: cython.bint = not heap or header.top + heap <= header.reserved
-        if has_heap and count_stripe(generation, 0) + batch.count <= generation.stripes[0].quota:
-            return 0
-        space = cython.declare(statvfs)
-        slots: cython.double = batch.count * header.plan.heap_start / cython.cast(cython.double, header.plan.limit + 1)
-        if fstatvfs(self.attachment.identity.fd, cython.address(space)) or not space.f_blocks:
-            return 0
-        if 4 * (header.reserved + slots + heap) < space.f_bavail * space.f_frsize:
-            return 0
-        hashes, key_sizes = self.survey(view, batch, 0, 0)
-        _, firsts = np.unique(hashes, return_index=True)
-        heap = len(firsts) * row + int(key_sizes[firsts].sum()) + records * 9 // 8
-        if heap:  # chunks hold some back, and an overwrite needs a spare row
-            heap += heap // 16 + min(batch.count - len(firsts), generation.stripe_count) * row
-        self.keeper.make_room(self, view, len(view) + len(firsts), heap, False, False)
-        return 0
-
-    @cython.cfunc
-    def survey(self, view: View, batch: cython.pointer[Batch], start: cython.size_t, sampling: cython.int) -> Any:
-        """The hashes and heap bytes of the absent keys from `start` on, for one hash in `2 ** sampling`."""
-        generation: cython.pointer[Generation] = cython.address(view.generation)
-        sample: cnp.ndarray = np.empty((batch.count - start, 2), np.uint64)  # most of it is never touched
-        pairs: Words = cython.cast(Words, cnp.PyArray_DATA(sample))
-        mask: uint64_t = ((1 << sampling) - 1) << 10
-        block = cython.declare(Block)
-        key = cython.declare(Key)
-        place = cython.declare(Place)
-        taken: cython.size_t = 0
-        i: cython.size_t
-        with cython.nogil:
-            while start < batch.count:
-                count: cython.size_t = min(batch.count - start, READ_BLOCK)
-                hash_keys(generation, batch.keys, start, count, block.firsts, block.seconds, block.hashes)
-                for i in range(count):
-                    if block.hashes[i] & mask:
-                        continue
-                    key.first, key.second, key.hash = block.firsts[i], block.seconds[i], block.hashes[i]
-                    locate_bytes(generation, batch.keys, start + i, cython.address(key))
-                    if find(generation, cython.address(key), cython.address(place)) != DONE:
-                        pairs[2 * taken] = key.hash
-                        pairs[2 * taken + 1] = footprint(key.length, False) if key.bytes else 0
-                        taken += 1
-                start += count
-        return sample[:taken, 0], sample[:taken, 1]
+                more = 1
+                if batch.count - progress.start > view.generation.header.plan.limit:  # one doubling may not do
+                    more = max(fewest_new_keys(cython.address(view.generation), batch, progress.start), 1)
+                self.keeper.make_room(self, view, len(view) + more, has_begun=has_begun)
+            elif status == HEAP_FULL:
+                self.keeper.make_room(self, view, 0, progress.wanted, has_begun=has_begun)
+            elif status == CROWDED:
+                self.keeper.make_room(self, view, 0, is_crowded=True, has_begun=has_begun)
 
 
 @cython.cfunc

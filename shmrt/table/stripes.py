@@ -14,7 +14,7 @@ The load factor. A stripe takes entries up to its quota, and the quotas never ad
 
 import cython
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.shmrt.memory.layout import BUSY, INHERITED, Lock, LockResult
+from cython.cimports.shmrt.memory.layout import BUSY, Lock, LockResult
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, load, store
 from cython.cimports.shmrt.memory.lock import acquire, release, try_acquire
 from cython.cimports.shmrt.table.layout import (
@@ -24,7 +24,6 @@ from cython.cimports.shmrt.table.layout import (
     TAGS,
     Generation,
     Place,
-    Progress,
     Status,
     Stripe,
     Words,
@@ -109,16 +108,15 @@ def all_stripes(generation: cython.pointer[Generation]) -> uint64_t:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def lock_stripes(generation: cython.pointer[Generation], mask: uint64_t, progress: cython.pointer[Progress]) -> Status:
+def lock_stripes(generation: cython.pointer[Generation], mask: uint64_t, may_sleep: cython.bint) -> Status:
     """Take the locks in `mask`, lowest first. Unless this is DONE none is held: it is BLOCKED or MOVED."""
     wanted: uint64_t = mask
     while wanted:
         lock: cython.pointer[Lock] = generation.gate.locks + trailing_zeros(wanted)
-        result: LockResult = acquire(lock, generation.me) if progress.may_sleep else try_acquire(lock, generation.me)
+        result: LockResult = acquire(lock, generation.me) if may_sleep else try_acquire(lock, generation.me)
         if result == BUSY:
             unlock_stripes(generation, mask ^ wanted)
             return BLOCKED
-        progress.met_death |= result == INHERITED
         wanted &= wanted - 1
     if load(cython.address(generation.gate.current), ACQUIRE) != generation.number:
         unlock_stripes(generation, mask)

@@ -8,8 +8,7 @@ from cython.cimports.shmrt.memory.layout import BUSY, Lock
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, fence, load, prefetch
 from cython.cimports.shmrt.memory.lock import acquire, release
 from cython.cimports.shmrt.table.columns import append_record
-from cython.cimports.shmrt.table.groups import claim, next_group, passers, prefetch_records, publish
-from cython.cimports.shmrt.table.hashing import hash_slot
+from cython.cimports.shmrt.table.groups import claim, hash_slot, next_group, passers, prefetch_records, publish
 from cython.cimports.shmrt.table.heap import bytes_at, footprint, record_at
 from cython.cimports.shmrt.table.layout import (
     CROWDED,
@@ -40,6 +39,8 @@ from cython.cimports.shmrt.table.layout import (
 from cython.cimports.shmrt.table.reading import deliver
 from cython.cimports.shmrt.table.stripes import next_id, set_tally, share_out
 
+LEAD = cython.declare(cython.size_t, 160)  # groups; a little more than the longest step of a probe
+
 
 @cython.cfunc
 @cython.inline
@@ -66,7 +67,7 @@ def _prefetch_ahead(generation: cython.pointer[Generation], index: uint64_t) -> 
     group: Words = generation.groups + index * generation.form.group_words
     offset: cython.size_t
     for offset in range(0, generation.form.group_words, 8):
-        prefetch(group + 160 * generation.form.group_words + offset)
+        prefetch(group + LEAD * generation.form.group_words + offset)
     if (generation.form.spills or generation.form.home != IN_SLOT) and index + 4 < generation.group_count:
         group += 4 * generation.form.group_words
         occupied: uint64_t = _occupied(group)
@@ -105,7 +106,7 @@ def _deliver_key(
         words[1] = cython.cast(uint64_t, SPILLED) << 56 | out.used
         if not append_record(out, stored, length):
             return NO_MEMORY
-    memcpy(target, words, min(out.stride, 16))
+    memcpy(target, words, out.stride)
     return DONE
 
 
@@ -251,10 +252,16 @@ def migrate(old: cython.pointer[Generation], new: cython.pointer[Generation]) ->
     lasts = cython.declare(Place[32])
     memset(counts, 0, cython.sizeof(counts))
     key_words: cython.size_t = old.form.key_words
+    coming: Words = new.groups
+    scale: cython.double = new.group_count * new.form.group_words / cython.cast(cython.double, old.group_count)
     index: uint64_t
     stripe: uint64_t
     for index in range(old.group_count):
         _prefetch_ahead(old, index)
+        horizon: Words = new.groups + cython.cast(cython.size_t, (index + LEAD) * scale)
+        while coming < horizon and scale < 256:  # a much larger table is hardly touched
+            prefetch(coming)
+            coming += 8
         group: Words = old.groups + index * old.form.group_words
         occupied: uint64_t = _occupied(group)
         while occupied:
@@ -265,7 +272,6 @@ def migrate(old: cython.pointer[Generation], new: cython.pointer[Generation]) ->
             place: cython.pointer[Place] = lasts + stripe
             if not claim(new, hash, place):
                 return CROWDED
-            prefetch(place.group + 160 * new.form.group_words + 8 * place.index % new.form.group_words)
             place.slot[0] = slot[0]
             place.slot[key_words - 1] = slot[key_words - 1]
             place.slot[old.form.slot_words - 1] = slot[old.form.slot_words - 1]

@@ -160,7 +160,7 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
 
     def _reserve(self, store: Store, count: int) -> None:
         while (view := store.current()).header["plan"]["limit"] < count:
-            self._parts()[0].make_room(store, view, count, 0, False, False)
+            self._parts()[0].make_room(store, view, count)
 
     def export(self) -> tuple[Array, Any]:
         """Copies of all keys and of their values (None, for a set), in no particular order. See `export_batches`."""
@@ -288,6 +288,8 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
         elif isinstance(data, Mapping):
             yield list(data), self._listed(list(data.values()))
         elif is_pair:
+            if all(isinstance(half, tuple) and len(half) == 2 and np.ndim(half[0]) for half in data):
+                raise InvalidArgumentError("these could be keys and values, or two batches. Put batches in a list.")
             yield data
         elif self._values is None and not isinstance(data, Iterator):
             yield data, None

@@ -7,16 +7,27 @@ a status: `write` lets go of its locks and returns, and goes on from `progress` 
 """
 
 import cython
-from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.shmrt.memory.libc import RELAXED, RELEASE, load, prefetch, store
-from cython.cimports.shmrt.table.groups import bump, claim, find, prefetch_beyond_home, prefetch_home, publish, vacate
-from cython.cimports.shmrt.table.hashing import hash_keys, locate_bytes
+from cython.cimports.shmrt.table.groups import (
+    bump,
+    change_at_home,
+    claim,
+    find,
+    hash_keys,
+    prefetch_beyond_homes,
+    prefetch_homes,
+    publish,
+    vacate,
+)
 from cython.cimports.shmrt.table.heap import allocate, footprint, recycle
+from cython.cimports.shmrt.table.keys import load_keys, locate_bytes
 from cython.cimports.shmrt.table.layout import (
+    ABSENT,
     ADD,
-    AHEAD,
     ASSIGN_ID,
+    BURST,
     CROWDED,
     DAMAGED,
     DONE,
@@ -26,12 +37,15 @@ from cython.cimports.shmrt.table.layout import (
     IN_RECORD,
     IN_ROW,
     IN_SLOT,
+    INT64,
     OUT_OF_IDS,
     OVER_QUOTA,
     PAUSED,
+    PREFETCHED_BYTES,
     PUT,
     PUT_IF_ABSENT,
     REMOVE,
+    SMALLEST_BLOCK,
     SPILLED,
     STALE,
     STRIPES,
@@ -80,8 +94,7 @@ def _new_record(
     offset: uint64_t = allocate(generation, stripe, length, is_row)
     if offset:
         memcpy(generation.base + offset + (0 if is_row else 8), source, length)
-    else:
-        progress.wanted = footprint(length, is_row)
+    progress.wanted += footprint(length, is_row)
     return offset
 
 
@@ -248,42 +261,22 @@ def _write_run(
 ) -> Status:
     """Change keys for as long as they lie in one stripe, which is locked."""
     number: cython.size_t = _next_stripe(generation, progress)
-    count: int64_t = -1
-    key = cython.declare(Key)
-    place = cython.declare(Place)
-    key.bytes = cython.NULL
-    while progress.position < progress.length:
-        i: cython.size_t = progress.order[progress.position]
-        index: cython.size_t = progress.start + i
-        key.first, key.hash = progress.firsts[i], progress.hashes[i]
-        if _stripe_of(generation, key.hash) != number:
-            break
-        if generation.form.key_words == 2:
-            key.second = progress.seconds[i]
-            locate_bytes(generation, batch.keys, index, cython.address(key))
-        if progress.position + AHEAD < progress.length:
-            prefetch_home(generation, progress.hashes[progress.order[progress.position + AHEAD]])
-        if progress.position + AHEAD // 2 < progress.length:
-            _prefetch_rest(generation, batch, progress, progress.order[progress.position + AHEAD // 2])
-
-        status: Status = find(generation, cython.address(key), cython.address(place))
-        if status == DONE:
-            if batch.out:
-                status = deliver(generation, place.slot[generation.form.key_words], batch.out, index)
-            elif batch.values:
-                stripe: cython.pointer[Stripe] = generation.stripes + number
-                status = _overwrite(generation, stripe, batch, progress, index, cython.address(place))
-            if status == DONE and progress.operation == REMOVE:
-                count = (count_stripe(generation, number) if count < 0 else count) - 1
-                _remove(generation, cython.address(key), cython.address(place), count + 1)
-                progress.removed += 1
-        elif status != STALE and progress.operation == REMOVE:
-            status = DONE
-        elif status != STALE:
-            count = (count_stripe(generation, number) if count < 0 else count) + 1
-            status = _insert(generation, batch, progress, index, cython.address(key), count - 1)
+    count: uint64_t = count_stripe(generation, number)
+    has_short_cut: cython.bint = (
+        generation.form.is_pair
+        and generation.form.value_bytes == 8
+        and (progress.operation == PUT or (progress.operation == ADD and generation.form.number == INT64))
+    )
+    while progress.position < progress.length and _next_stripe(generation, progress) == number:
+        if progress.position >= progress.prefetched:
+            _prefetch_ahead(generation, batch, progress)
+        if has_short_cut:
+            change_at_home(generation, batch.values, progress, progress.prefetched, number, cython.address(count))
+            if progress.position == progress.prefetched or _next_stripe(generation, progress) != number:
+                continue
+        status: Status = _change(generation, batch, progress, cython.address(count))
         if status != DONE:
-            return DAMAGED if status == STALE else status
+            return status
         progress.position += 1
     return DONE
 
@@ -292,18 +285,63 @@ def _write_run(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
-def _prefetch_rest(
+def _change(
     generation: cython.pointer[Generation],
     batch: cython.pointer[Batch],
     progress: cython.pointer[Progress],
-    i: cython.size_t,
+    count: Words,
+) -> Status:
+    """The next key, whose stripe has `count` entries."""
+    i: cython.size_t = progress.order[progress.position]
+    index: cython.size_t = progress.start + i
+    key = cython.declare(Key)
+    place = cython.declare(Place)
+    key.first, key.hash, key.bytes = progress.firsts[i], progress.hashes[i], cython.NULL
+    if generation.form.key_words == 2:
+        key.second = progress.seconds[i]
+        locate_bytes(generation, batch.keys, index, cython.address(key))
+    progress.wanted = 0
+    status: Status = find(generation, cython.address(key), cython.address(place))
+    if status == ABSENT:
+        if progress.operation == REMOVE:
+            return DONE
+        count[0] += 1
+        status = _insert(generation, batch, progress, index, cython.address(key), count[0] - 1)
+    elif status == DONE:
+        if batch.out:
+            status = deliver(generation, place.slot[generation.form.key_words], batch.out, index)
+        elif batch.values:
+            stripe: cython.pointer[Stripe] = generation.stripes + _stripe_of(generation, key.hash)
+            status = _overwrite(generation, stripe, batch, progress, index, cython.address(place))
+        if status == DONE and progress.operation == REMOVE:
+            _remove(generation, cython.address(key), cython.address(place), count[0])
+            count[0] -= 1
+            progress.removed += 1
+    return DAMAGED if status == STALE else status
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _prefetch_ahead(
+    generation: cython.pointer[Generation], batch: cython.pointer[Batch], progress: cython.pointer[Progress]
 ) -> cython.void:
-    prefetch_beyond_home(generation, progress.hashes[i])
-    if batch.values:
-        source: cython.p_char = batch.values.data + (progress.start + i) * batch.values.stride
-        offset: cython.size_t
-        for offset in range(0, min(batch.values.stride, 512), 64):
-            prefetch(source + offset)
+    """The homes of the next burst of keys, and the rest of what this burst needs."""
+    order: cython.pointer[uint16_t] = progress.order + progress.position
+    left: cython.size_t = progress.length - progress.position
+    progress.prefetched = progress.position + min(left, BURST)
+    if left == 1:
+        return
+    if left > BURST:
+        prefetch_homes(generation, progress.hashes, order + BURST, min(left - BURST, BURST))
+    prefetch_beyond_homes(generation, progress.hashes, order, min(left, BURST))
+    i: cython.size_t
+    offset: cython.size_t
+    if batch.values and batch.values.stride:
+        size: cython.size_t = min(batch.values.stride, PREFETCHED_BYTES)
+        for i in range(min(left, BURST)):
+            for offset in range(0, size, 64):
+                prefetch(batch.values.data + (progress.start + order[i]) * batch.values.stride + offset)
 
 
 @cython.cfunc
@@ -321,7 +359,8 @@ def _hash_block(
     generation: cython.pointer[Generation], batch: cython.pointer[Batch], progress: cython.pointer[Progress]
 ) -> cython.void:
     count: cython.size_t = progress.stop - progress.start
-    hash_keys(generation, batch.keys, progress.start, count, progress.firsts, progress.seconds, progress.hashes)
+    load_keys(generation, batch.keys, progress.start, count, progress.firsts, progress.seconds)
+    hash_keys(generation, count, progress.firsts, progress.seconds, progress.hashes)
     progress.salt = generation.salt
 
 
@@ -354,9 +393,9 @@ def _begin_block(
     generation: cython.pointer[Generation], batch: cython.pointer[Batch], progress: cython.pointer[Progress]
 ) -> Status:
     # A sorted block fills the stripes one after another, so it must be small beside the table.
-    size: cython.size_t = min(max(generation.header.plan.buckets // 16, 256), WRITE_BLOCK)
+    size: cython.size_t = min(max(generation.header.plan.buckets // 16, SMALLEST_BLOCK), WRITE_BLOCK)
     progress.start, progress.stop = progress.stop, min(progress.stop + size, batch.count)
-    progress.position, progress.length = 0, progress.stop - progress.start
+    progress.position, progress.prefetched, progress.length = 0, 0, progress.stop - progress.start
     i: cython.size_t
     if progress.operation in (PUT_IF_ABSENT, ASSIGN_ID):  # keys that are there need no lock, and new ids go in order
         reading: Batch = batch[0]
@@ -373,8 +412,7 @@ def _begin_block(
         progress.order[0] = 0
     elif progress.operation in (PUT, ADD, REMOVE):
         _sort_by_stripe(generation, progress)
-    for i in range(min(progress.length, AHEAD)):
-        prefetch_home(generation, progress.hashes[progress.order[i]])
+    prefetch_homes(generation, progress.hashes, progress.order, min(progress.length, BURST))
     return DONE
 
 
@@ -400,7 +438,7 @@ def _write_locked(
     generation: cython.pointer[Generation], batch: cython.pointer[Batch], progress: cython.pointer[Progress]
 ) -> Status:
     mask: uint64_t = _locks_needed(generation, progress)
-    status: Status = lock_stripes(generation, mask, progress)
+    status: Status = lock_stripes(generation, mask, progress.may_sleep)
     if (
         status == DONE
         and progress.operation == ASSIGN_ID
@@ -408,14 +446,14 @@ def _write_locked(
     ):
         unlock_stripes(generation, mask)  # a writer died over an id in some other stripe, and locking that settles it
         mask |= all_stripes(generation)
-        status = lock_stripes(generation, mask, progress)
+        status = lock_stripes(generation, mask, progress.may_sleep)
     if status != DONE:
         return status
     while status == DONE and progress.position < progress.length and mask >> _next_stripe(generation, progress) & 1:
         status = _write_run(generation, batch, progress)
     unlock_stripes(generation, mask)
     if status == OVER_QUOTA:
-        status = lock_stripes(generation, all_stripes(generation), progress)
+        status = lock_stripes(generation, all_stripes(generation), progress.may_sleep)
         if status == DONE:
             status = DONE if share_out(generation, _next_stripe(generation, progress)) else FULL
             unlock_stripes(generation, all_stripes(generation))

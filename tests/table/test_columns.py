@@ -1,5 +1,6 @@
 """Other libraries' columns as batches."""
 
+import collections
 import tracemalloc
 
 import numpy as np
@@ -44,6 +45,9 @@ def test_columns_as_keys_and_values(column):
     [
         pa.array([[0, 0], [1, 2], [3, 4]], pa.list_(pa.int16(), 2))[1:],
         pa.chunked_array([[[1, 2]], [[3, 4]]]),
+        pl.DataFrame([[1, 3], [2, 4]]),
+        pa.table({"a": [1, 3], "b": [2, 4]}),
+        collections.deque([pd.Series([1, 2]), range(3, 5)]),
         pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[1, 2], [3, 4]])),
         pl.Series([[1, 2], [3, 4]]),
         pl.Series([[1, 2], [3, 4]], dtype=pl.Array(pl.Int32, 2)),
@@ -88,3 +92,32 @@ def test_tensors():
     assert table.lookup(torch.arange(6)[::2], out=out) is out
     assert torch.equal(out, rows[::2])
     assert torch.tensor(5) in table
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pd.DataFrame({"a": [2**53 + 1], "b": np.array([1], "u8")}),
+        pl.DataFrame({"a": [2**53 + 1], "b": [1.0]}),
+        pa.table({"a": [2**53 + 1], "b": [1.0]}),
+        [collections.deque([2**53 + 1, 1.0])],
+    ],
+    ids=lambda rows: type(rows).__name__,
+)
+def test_columns_of_different_dtypes_do_not_meet_in_a_float(rows):
+    assert DenseHashTable("int64", "int64", value_shape=2, data=([0], rows))[0].tolist() == [2**53 + 1, 1]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pl.DataFrame({"a": [None, 0.5]}),
+        [np.ma.array([1.0], mask=True), np.ones(1)],
+        pa.array([[0.5], [None]]),
+        pa.table({"a": pa.DictionaryArray.from_arrays([0, 1], [0.5, None])}),
+    ],
+    ids=lambda rows: type(rows).__name__,
+)
+def test_a_null_inside_a_row_is_refused(rows):
+    with pytest.raises(TypeError, match="null"):
+        DenseHashTable("int64", "float64", value_shape=1).insert([1, 2], rows)

@@ -269,6 +269,8 @@ def test_a_failed_replace_keeps_the_contents_and_frees_its_draft():
         table.replace(batches(table.clear))
     with pytest.raises(TypeError, match="tuple"):
         table.replace([[1, 2], [3, 4]])
+    with pytest.raises(shmrt.InvalidArgumentError, match="two batches"):
+        table.replace((([1], [2]), ([3], [4])))
     assert (dict(table), table.stats()) == ({1: 1}, before)
 
 
