@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and it mentions every public name."""
 
+import os
 import re
 import subprocess
 import sys
@@ -29,7 +30,9 @@ def runnable(page):
 def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(examples(page))
     prefix = loopback_only() if re.search(r"\bray\b", examples(page)) else []
-    done = subprocess.run([*prefix, sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    environment = os.environ | {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}  # Ray writes to the home folder
+    command = [*prefix, sys.executable, "example.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
