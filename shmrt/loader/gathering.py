@@ -19,6 +19,7 @@ from shmrt.tensor.dtypes import Array
 from shmrt.tensor.shared_tensor import SharedTensor
 
 _BYTES_PER_THREAD = 2**20  # less is copied before a thread has woken
+_HEAD_START_BYTES = 2**20  # the caller's extra share, so that it finishes last and need not be woken in turn
 _MOST_THREADS = 4  # enough to use up the memory's bandwidth
 
 
@@ -91,7 +92,8 @@ class ThreadedGather(ArrayGather):
         if os.getpid() not in self._helpers:
             self._helpers = {os.getpid(): ThreadPoolExecutor(self._threads - 1, "shmrt-gather")}
         out = self._allocate(len(indices))
-        bounds = [len(indices) * share // shares for share in range(shares + 1)]
+        lead = min(_HEAD_START_BYTES // self.row_bytes, len(indices) - shares)
+        bounds = [0, *(lead + (len(indices) - lead) * share // shares for share in range(1, shares + 1))]
         own, *others = ((indices[start:stop], out[start:stop]) for start, stop in pairwise(bounds))
         helped = [self._helpers[os.getpid()].submit(self._rows, *share) for share in others]
         self._rows(*own)
