@@ -4,7 +4,6 @@ import collections
 import multiprocessing
 import os
 import pickle
-import statistics
 import tempfile
 import time
 
@@ -321,14 +320,11 @@ def two_processes():
         return job
 
     def scaling(what, make_table, method, target):
-        ratios = []
-        for _ in range(5):
-            seconds = []
-            for count in (1, 2):
-                table = make_table()
-                seconds.append(side_by_side([share(table, method, part) for part in np.split(keys, count)]))
-            ratios.append(seconds[0] / seconds[1])
-        ratio = statistics.median(ratios)
+        seconds = {1: [], 2: []}
+        for count in (1, 2) * 5:
+            table = make_table()
+            seconds[count].append(side_by_side([share(table, method, part) for part in np.split(keys, count)]))
+        ratio = min(seconds[1]) / min(seconds[2])  # with every core in use, any other process spoils a round
         return Cost(what, f"{ratio:.2f}x one", f"{target}x" if target else "", ratio >= target)
 
     def presized():

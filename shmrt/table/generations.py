@@ -158,7 +158,9 @@ class Keeper:
     def _plan(self, store: Store, buckets: int) -> dict[str, int]:
         limit = int(buckets * self._load_factor)
         stripes = min(max(buckets // BUCKETS_A_STRIPE, 1), MOST_STRIPES)
-        groups = math.ceil(max(buckets, limit / FULLEST) / GROUP_SLOTS / stripes) | 1
+        # While a table fits the processor's cache, second probes are most of what a lookup can save, and room is cheap.
+        fullest = 0.6 if buckets <= 2**18 and not store.heap_bytes_per_entry else FULLEST
+        groups = math.ceil(max(buckets, limit / fullest) / GROUP_SLOTS / stripes) | 1
         size = _round_up(HEADER_BYTES + stripes * STRIPE_BYTES, 128) + stripes * groups * store.group_bytes
         return {
             "buckets": buckets,

@@ -11,7 +11,7 @@ cdef void prefetch_records(Generation *generation, Words slot) noexcept nogil
 cdef void prefetch_homes(Generation *generation, Words hashes, uint16_t *order, size_t count) noexcept nogil
 cdef void prefetch_beyond_homes(Generation *generation, Words hashes, uint16_t *order, size_t count) noexcept nogil
 cdef Status find(Generation *generation, Key *key, Place *place) noexcept nogil
-cdef size_t probe_block(Generation *generation, Block *block, size_t count, Words words) noexcept nogil
+cdef size_t probe_block(Generation *generation, Block *block, Words firsts, size_t count, Words words) noexcept nogil
 cdef void bump(Words group) noexcept nogil
 cdef bint claim(Generation *generation, uint64_t hash, Place *place) noexcept nogil
 cdef void publish(uint64_t hash, Place *place) noexcept nogil

@@ -333,20 +333,26 @@ def _glance(
 @cython.nogil
 @cython.exceptval(check=False)
 def _aim(
-    block: cython.pointer[Block], i: cython.size_t, salt: uint64_t, groups: Words, group_count: uint64_t
+    block: cython.pointer[Block],
+    i: cython.size_t,
+    first: uint64_t,
+    salt: uint64_t,
+    groups: Words,
+    group_count: uint64_t,
 ) -> cython.void:
-    hash: uint64_t = _mix(salt, block.firsts[i], 0)
-    group: Words = groups + _scale(hash, group_count) * 16
-    block.hashes[i], block.groups[i] = hash, group
-    prefetch(group)
-    prefetch(group + 8)
+    hash: uint64_t = _mix(salt, first, 0)
+    block.firsts[i], block.hashes[i], block.groups[i] = first, hash, groups + _scale(hash, group_count) * 16
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
 def _glance_at_pairs(
-    generation: cython.pointer[Generation], block: cython.pointer[Block], count: cython.size_t, words: Words
+    generation: cython.pointer[Generation],
+    block: cython.pointer[Block],
+    firsts: Words,
+    count: cython.size_t,
+    words: Words,
 ) -> cython.size_t:
     """The first `_glance` for the commonest form, one key word and one value word, with the hashing folded in."""
     salt: uint64_t = generation.salt
@@ -355,11 +361,16 @@ def _glance_at_pairs(
     pending: cython.pointer[uint16_t] = block.pending
     i: cython.size_t
     memset(block.found, True, count)
+    for i in range(min(count, AHEAD + 16)):
+        _aim(block, i, firsts[i], salt, groups, group_count)
     for i in range(min(count, AHEAD)):
-        _aim(block, i, salt, groups, group_count)
+        _prefetch_group(block.groups[i], 16)
     for i in range(count):
-        if i + AHEAD < count:
-            _aim(block, i + AHEAD, salt, groups, group_count)
+        if i + AHEAD + 16 < count:  # a stage apart, so that no prefetch waits for its multiplications
+            _aim(block, i + AHEAD + 16, firsts[i + AHEAD + 16], salt, groups, group_count)
+            _prefetch_group(block.groups[i + AHEAD], 16)
+        elif i + AHEAD < count:
+            _prefetch_group(block.groups[i + AHEAD], 16)
         group: Words = block.groups[i]
         state: uint64_t = load(group + STATE, ACQUIRE)  # acquire: reuse
         matches: uint64_t = _matching_tags(load(group + TAGS, ACQUIRE), block.hashes[i])  # acquire: entry
@@ -368,7 +379,12 @@ def _glance_at_pairs(
         words[i] = load(slot + 1, RELAXED)
         fence(ACQUIRE)  # acquire: reuse
         pending[0] = i
-        pending += (difference | load(group + STATE, RELAXED) ^ state) != 0
+        difference |= load(group + STATE, RELAXED) ^ state
+        if block.expects_misses:  # settle the plain ones here, at a small price to the hits
+            block.found[i] = difference == 0
+            pending += (difference != 0) & ((matches | passers(state, block.hashes[i])) != 0)
+        else:
+            pending += difference != 0
     left: cython.size_t = pending - block.pending
     for i in range(left):
         block.found[block.pending[i]] = False
@@ -379,13 +395,20 @@ def _glance_at_pairs(
 @cython.nogil
 @cython.exceptval(check=False)
 def probe_block(
-    generation: cython.pointer[Generation], block: cython.pointer[Block], count: cython.size_t, words: Words
+    generation: cython.pointer[Generation],
+    block: cython.pointer[Block],
+    firsts: Words,
+    count: cython.size_t,
+    words: Words,
 ) -> cython.size_t:
-    """Hash the keys, and move them along their probes in step. Returns how many are left in `block.doubtful`."""
+    """Hash the keys, and move them along their probes in step. Returns how many are left in `block.doubtful`.
+
+    `firsts` is `block.firsts`, or for pairs the caller's own array, which saves a pass.
+    """
     i: cython.size_t
     left: cython.size_t
     if generation.form.is_pair:
-        left = _glance_at_pairs(generation, block, count, words)
+        left = _glance_at_pairs(generation, block, firsts, count, words)
     else:
         hash_keys(generation, count, block.firsts, block.seconds, block.hashes)
         for i in range(count):

@@ -200,6 +200,7 @@ cdef struct Block:
     uint16_t pending[READ_BLOCK]
     uint16_t doubtful[READ_BLOCK]
     uint8_t found[READ_BLOCK]
+    bint expects_misses
 
 
 cdef enum Operation:

@@ -179,6 +179,11 @@ def _report(
     if batch.values:
         out: Items = batch.out[0]
         defaults: Items = batch.values[0]
+        if out.stride == 8 and not defaults.stride:
+            word: uint64_t = cython.cast(Words, defaults.data)[0]
+            for i in range(missing):
+                cython.cast(Words, out.data)[start + absent[i]] = word
+            return
         for i in range(missing):
             index: cython.size_t = start + absent[i]
             _copy(out.data + index * out.stride, defaults.data + index * defaults.stride, out.stride)
@@ -192,12 +197,17 @@ def _read_block(
 ) -> Status:
     storage = cython.declare(Block)
     block: cython.pointer[Block] = cython.address(storage)
-    load_keys(generation, batch.keys, start, count, block.firsts, block.seconds)
+    block.expects_misses = 4 * batch.missing > start
+    firsts: Words = block.firsts
+    if generation.form.is_pair and batch.keys.stride == 8:
+        firsts = cython.cast(Words, batch.keys.data) + start
+    else:
+        load_keys(generation, batch.keys, start, count, firsts, block.seconds)
     width: cython.size_t = batch.out.stride if batch.out and generation.form.home == IN_SLOT else 0
     words: Words = block.words
     if width == 8:
         words = cython.cast(Words, batch.out.data) + start
-    doubtful: cython.size_t = probe_block(generation, block, count, words)
+    doubtful: cython.size_t = probe_block(generation, block, firsts, count, words)
     if generation.form.spills or generation.form.home != IN_SLOT:
         doubtful = _follow_offsets(generation, batch, block, start, count, doubtful)
     i: cython.size_t
