@@ -33,9 +33,7 @@ def main():
         for number in range(options.frames):
             put_patiently(staging, number, np.full((480, 640, 3), number % 256, np.uint8))
         staging.finish()
-        # Hold the map until it is drained, or it would vanish with a consumer that is killed now.
-        while (counters := staging.stats())["size"] or counters["held"]:
-            time.sleep(0.05)
+        staging.join()  # hold the map until it is drained, or it would vanish with a consumer that is killed now
     print(f"all {options.frames} frames are done")
 
 

@@ -12,6 +12,7 @@ from shmrt.cli import naming, output, parquet, tables, vocabulary
 from shmrt.errors import InvalidArgumentError, ResourceExistsError, ResourceMismatchError
 
 _SAVED_TABLE, _PARQUET = b"PK\x03\x04", b"PAR1\x15"  # what such files start with
+_NOT_VOCABULARIES = (".csv", ".tsv", ".json", ".jsonl")
 
 
 def load(name: str, container: str, file: Path, *, key: str | None, value: str | None, encoding: str) -> dict[str, Any]:
@@ -26,6 +27,10 @@ def load(name: str, container: str, file: Path, *, key: str | None, value: str |
         elif start.startswith(_SAVED_TABLE) or file.suffix == ".npz":
             create = partial(shmrt.DenseHashTable.load, file)
             facts = _create_or_refill(name, container, create, lambda table: table.restore(file))
+        elif file.suffix.lower() in _NOT_VOCABULARIES:
+            raise InvalidArgumentError(
+                f"{str(file)!r} is not a saved table or Parquet. Convert it, or name it .txt if it is a vocabulary."
+            )
         else:
             tokens = vocabulary.read_tokens(stream.read(), encoding, str(file))
             schema, warnings = {"key_dtype": str, "value_dtype": "int64"}, vocabulary.oddities(tokens)

@@ -12,6 +12,7 @@ cdef class Board(Arena):
     cdef readonly uint64_t memory_limit
     cdef readonly uint64_t producers
     cdef readonly bint readonly
+    cdef public bint is_private
     cdef uint64_t head_at
     cdef Head *fixed_head
 

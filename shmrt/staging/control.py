@@ -33,6 +33,7 @@ from cython.cimports.shmrt.staging.layout import (
 )
 from cython.cimports.shmrt.staging.shelf import following
 
+from shmrt.errors import StagingAbortedError
 from shmrt.memory.liveness import process_id
 
 
@@ -55,6 +56,16 @@ def count(board: Board, *, complete: bool) -> int:
     entries: uint64_t = board.count(shelf)
     board.leave()
     return entries
+
+
+def is_drained(board: Board) -> bool:
+    """Raises if the map was aborted, as it will then never be."""
+    _enter(board)
+    entries: uint64_t = board.count(READY) + board.count(HELD)
+    board.leave()
+    if entries and (state := glance(board))["aborted"] is not None:
+        raise StagingAbortedError(f"{state['label']} was aborted: {state['aborted']}")
+    return not entries
 
 
 def contains(board: Board, key: int64_t) -> bool:

@@ -14,10 +14,12 @@ from shmrt.errors import (
     KeySkippedError,
     MissingKeyError,
     StagingFinishedError,
+    WaitTimeoutError,
 )
 from shmrt.memory.arena import keeper_of
 from shmrt.memory.names import IfExists, Naming
 from shmrt.memory.resource import Resource
+from shmrt.memory.segment import polls
 from shmrt.memory.waiting import deadline_after
 from shmrt.staging import control, schema
 from shmrt.staging.board import BODY_SIZE, Board, format_board
@@ -166,6 +168,18 @@ class OrderedStagingMap(HotCalls, Resource):
         """Say that one producer is done. After `producers` calls, consumers drain the map and stop."""
         control.finish(self._open_board(to_write=True))
 
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until every complete entry has been taken and no reservation or claim is open.
+
+        A temporary map goes with its last holder, so a producer calls this before it leaves one.
+        """
+        deadline = deadline_after(timeout)
+        for _ in polls():
+            if control.is_drained(self._open_board()):
+                return
+            if time.monotonic_ns() >= deadline:
+                raise WaitTimeoutError(f"{self!r} is not drained after {timeout} s. Is a consumer running?")
+
     def abort(self, error: BaseException | str = "no reason was given") -> None:
         """Make every put and take, now and later, raise `StagingAbortedError` with the text of `error`."""
         text = str(error)
@@ -222,6 +236,7 @@ class OrderedStagingMap(HotCalls, Resource):
         keeper = keeper_of(self._segment.header.instance, attachment)
         self._declared, self._names = self._schema.declared, self._schema.names
         self._board = Board(attachment, keeper, self._spec, self._readonly)
+        self._board.is_private = self.shared_name is None
 
     def _depart(self, *, failed: bool) -> None:
         if self._board:
@@ -291,6 +306,8 @@ async def _complete(request: Any, timeout: float | None) -> Any:
 
 
 def _limit(argument: str, value: Any, lowest: int) -> int:
+    if value is None or (isinstance(value, float) and value.is_integer()):
+        value = int(value or 0)
     with suppress(TypeError):
         if lowest <= operator.index(value) < 2**62:
             return operator.index(value)

@@ -111,7 +111,7 @@ def lost(request: Any) -> Exception:
 def producers_died(request: Any) -> Exception:
     return errors.PeerDiedError(
         f"no use waiting for {_wanted(request)}: a producer of {_label(request)} died before it called finish(), "
-        "and no other is left. Start another, or call finish() in its place."
+        "and no other can go on. Start another, or call finish() in its place."
     )
 
 
@@ -119,6 +119,13 @@ def consumers_died(request: Any) -> Exception:
     return errors.PeerDiedError(
         f"no use waiting for {_wanted(request)}: a consumer of {_label(request)} died, and no other is left. "
         "Its entries are intact; start another consumer and put again."
+    )
+
+
+def left_alone(request: Any) -> Exception:
+    return errors.PeerDiedError(
+        f"no use waiting for {_wanted(request)}: every other process that had {_label(request)} has ended. "
+        "If they ended as they should, have the producers call finish()."
     )
 
 

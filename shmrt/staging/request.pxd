@@ -33,6 +33,7 @@ cdef class Request:
     cdef object enlist(self, bint has_company)
     cdef object run(self, object timeout)
     cdef object wait(self, int64_t deadline, object timeout)
+    cdef bint is_left_alone(self) except -1
     cdef object sleep(self, int64_t until)
     cdef bint make_room_to_wait(self) except -1
     cpdef void withdraw(self) noexcept

@@ -8,6 +8,7 @@ An attempt changes nothing unless it succeeds, and it creates no Python object: 
 `refusals`, which words the error once the lock is released.
 """
 
+import os
 import threading
 import time
 from typing import Any
@@ -18,6 +19,7 @@ from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
 from cython.cimports.shmrt.memory.heap import LOOSE
 from cython.cimports.shmrt.memory.lease import Lease
 from cython.cimports.shmrt.memory.libc import RELAXED, load, sched_yield, sem_t
+from cython.cimports.shmrt.memory.liveness import Attachment
 from cython.cimports.shmrt.memory.waiting import deadline_after, init_semaphore, now, sleep_until, spin_until
 from cython.cimports.shmrt.staging.board import Board
 from cython.cimports.shmrt.staging.layout import (
@@ -31,6 +33,7 @@ from cython.cimports.shmrt.staging.layout import (
 )
 
 from shmrt.errors import SharedMemoryFullError
+from shmrt.memory.liveness import attached_processes
 from shmrt.staging import refusals
 
 # Nanoseconds.
@@ -107,14 +110,18 @@ class Request:
         board: Board = self.board
         head: cython.pointer[Head] = board.head()
         is_putter: cython.bint = self.role == PRODUCER
+        is_deserted: cython.bint = False
+        is_certain: cython.bint = False
         if is_putter:
-            is_deserted: cython.bint = head.dead_consumers and not board.count_peers(CONSUMER, has_company)
-        else:
-            may_return: cython.bint = board.find(HELD, self.key) if self.waits_on == WANT_KEY else board.count(HELD)
-            is_deserted = head.dead_producers and not may_return and not board.count_peers(PRODUCER, has_company)
+            is_deserted = head.dead_consumers and not board.count_peers(CONSUMER, has_company)
+        elif head.dead_producers and not (
+            board.find(HELD, self.key) if self.waits_on == WANT_KEY else board.count(HELD)
+        ):
+            living: uint64_t = board.count_peers(PRODUCER, has_company)
+            is_deserted = living <= board.count(WANT_ROOM)  # those stuck behind a full map cannot bring the key either
+            is_certain = not living and head.dead_producers + head.finishes >= board.producers
         since: cython.pointer[int64_t] = board.deserted_since + is_putter
         since[0] = (since[0] or now()) if is_deserted else 0
-        is_certain: cython.bint = not is_putter and head.dead_producers + head.finishes >= board.producers
         return is_deserted and (now() - since[0] > RESTART_GRACE or (is_certain and not self.is_poll))
 
     @cython.cfunc
@@ -172,6 +179,9 @@ class Request:
             if verdict is WAIT and is_last:
                 is_deserted: cython.bint = self.role == PRODUCER and board.deserted_since[True] and not self.is_poll
                 return refusals.consumers_died if is_deserted else refusals.timed_out
+            if verdict is WAIT and deadline == INT64_MAX and now() - started > RESTART_GRACE and self.is_left_alone():
+                verdict = self.step(deadline, False)  # the last to leave may have put or taken first
+                return refusals.left_alone if verdict is WAIT else verdict
             if verdict is WAIT:
                 if now() >= idle_at and board.try_enter():
                     board.trim()
@@ -180,6 +190,23 @@ class Request:
                 self.sleep(min(deadline, now() + SLICE))
         board.waits_are_brief = now() - started < LONG_SPIN
         return verdict
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def is_left_alone(self) -> cython.bint:
+        """Whether the others are gone from a private map. This catches one that died before it ever put or took."""
+        import multiprocessing  # slow to import, and loaded by now
+
+        attachment: Attachment = self.board.attachment
+        if self.board.deserted_since[self.role == PRODUCER]:
+            return False  # a known death is about to be reported
+        was_shared: cython.bint = self.board.is_private and attachment.identity.draws[0] > 2  # one handle draws two
+        return (
+            was_shared
+            and not self.may_have_company()
+            and attached_processes(attachment.fileno()) == [os.getpid()]
+            and not multiprocessing.active_children()  # a child may be on its way to attach
+        )
 
     @cython.cfunc
     def sleep(self, until: int64_t) -> object:

@@ -28,6 +28,8 @@ def describe(dtypes: Any, shapes: Any, names: Any) -> dict[str, Any]:
                 "shapes and names describe the components that dtypes declares: give dtypes too."
             )
         return {"dtypes": None, "shapes": None, "names": None}
+    if isinstance(dtypes, int):
+        raise InvalidTypeError(f"the first argument is dtypes. For a bounded map, pass capacity={dtypes}.")
     spelled = [spell_dtype(as_dtype(dtype)) for dtype in _listed(dtypes)]
     if not 1 <= len(spelled) <= MAX_COMPONENTS:
         raise InvalidArgumentError(f"dtypes declares 1 to {MAX_COMPONENTS} components. For more, leave it out.")
@@ -86,7 +88,9 @@ class FreeForm:
 
     def select(self, indices: Any) -> tuple[int, ...]:
         if indices is not None:
-            raise InvalidArgumentError("indices choose among declared components, and this map has no dtypes.")
+            raise InvalidArgumentError(
+                "indices choose among declared components, and this map has no dtypes. A timeout goes in timeout=."
+            )
         return (0,)
 
     def pack(self, value: Any, indices: Any) -> list[Parcel]:

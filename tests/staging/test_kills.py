@@ -10,7 +10,7 @@ import pytest
 
 import shmrt
 from tests.staging.helpers import payload, until_waiting
-from tests.support.processes import Child, in_child
+from tests.support.processes import Child, in_child, run_python
 from tests.support.stepping import at_each_system_call, at_each_write
 
 SIZE = 300  # too large to be copied under the lock, and small enough to step through
@@ -248,3 +248,23 @@ def test_poller_learns_in_the_end_that_a_process_of_several_producers_died(make)
         while True:
             with contextlib.suppress(TimeoutError):
                 staging.take(1, timeout=0)
+
+
+def test_dead_producers_key_does_not_deadlock_the_survivor_behind_a_full_map(make):
+    staging = make(capacity=2, producers=2)
+    until_dead(lambda: (staging.put(0, 0), die()))
+    with Child(lambda: [staging.put(key, key) for key in range(1, 100, 2)]), pytest.raises(shmrt.PeerDiedError):
+        list(staging.in_sequence())
+
+
+def test_producer_that_dies_before_its_first_put_does_not_hang_its_parent():
+    source = """
+        import multiprocessing, os, shmrt
+        staging = shmrt.OrderedStagingMap()
+        multiprocessing.get_context("fork").Process(target=os._exit, args=(1,)).start()
+        try:
+            list(staging)
+        except shmrt.PeerDiedError as error:
+            print(error)
+    """
+    assert "every other process" in run_python(source)

@@ -122,6 +122,19 @@ def test_map_is_not_drained_while_a_claim_or_reservation_is_open(staging, fails)
         assert rest.result() == ([0] if fails else [1])
 
 
+def test_join_waits_for_entries_and_claims(staging):
+    staging.put(0, 0)
+    with staging.claim(), pytest.raises(shmrt.WaitTimeoutError):
+        staging.join(timeout=0.01)
+    staging.put(1, 1)
+    with Child(staging.take, 1):
+        staging.join()
+    staging.put(2, 2)
+    staging.abort("no more")
+    with pytest.raises(shmrt.StagingAbortedError):
+        staging.join()
+
+
 def test_clear_frees_putters_and_ends_claims(make):
     staging = make(capacity=2)
     staging.put(0, 0)
