@@ -306,7 +306,7 @@ def side_by_side(jobs):
 @case
 def two_processes():
     keys = random_keys(10_000_000)
-    full = DenseHashTable("int64", "int64", data=(keys, keys))
+    full, twin = (DenseHashTable("int64", "int64", data=(keys, keys)) for _ in range(2))
 
     def share(table, method, part):
         batches = list(part.reshape(-1, 10_000))
@@ -319,19 +319,25 @@ def two_processes():
 
         return job
 
-    def scaling(what, make_table, method, target):
-        seconds = {1: [], 2: []}
-        for count in (1, 2) * 5:
-            table = make_table()
-            seconds[count].append(side_by_side([share(table, method, part) for part in np.split(keys, count)]))
-        ratio = min(seconds[1]) / min(seconds[2])  # with every core in use, any other process spoils a round
-        return Cost(what, f"{ratio:.2f}x one", f"{target}x" if target else "", ratio >= target)
+    def scaling(what, make_table, method, target, control=None):
+        """`control` is a second table, to show what the memory system allows two processes that share nothing."""
+        seconds = collections.defaultdict(list)
+        for _ in range(5):
+            for count, other in [(1, None), (2, None)] + [(2, control)] * (control is not None):
+                table = make_table()
+                tables = [table, table if other is None else other]
+                jobs = [share(each, method, part) for each, part in zip(tables, np.split(keys, count), strict=False)]
+                seconds[count, other is None].append(side_by_side(jobs))
+        # With every core in use, any other process spoils a round, so the best ones are compared.
+        one, two, *apart = (min(times) for times in seconds.values())
+        measured = f"{one / two:.2f}x one" + "".join(f" ({one / each:.2f}x with a table each)" for each in apart)
+        return Cost(what, measured, f"{target}x" if target else "", one / two >= target)
 
     def presized():
         return DenseHashTable("int64", "int64", initial_num_buckets=2**24)
 
-    yield scaling("Two readers on two cores", lambda: full, "lookup", 1.8)
-    yield scaling("Two writers on two cores, overwriting", lambda: full, "insert", 1.5)
+    yield scaling("Two readers on two cores", lambda: full, "lookup", 1.8, twin)
+    yield scaling("Two writers on two cores, overwriting", lambda: full, "insert", 1.5, twin)
     yield scaling("Two writers on two cores, inserting", presized, "insert", 1.5)
     yield scaling("Two writers on two cores, growing a table", lambda: DenseHashTable("int64", "int64"), "insert", 0)
 
