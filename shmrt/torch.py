@@ -58,8 +58,8 @@ class _Epoch:
 class DataLoader(data.DataLoader[Sample]):
     """A drop-in replacement: under one seed, it yields the samples in PyTorch's order, collated as PyTorch does.
 
-    The one difference is that a map-style dataset finds the global generators seeded for each batch instead of for
-    each worker. So its augmentation is the same at any `num_workers`, after a resume, and after a worker was killed.
+    In workers, a map-style dataset finds the global generators seeded for each batch instead of for each worker. So
+    its augmentation is the same at any `num_workers` from 1 up, after a resume, and after a worker was killed.
     `timeout` applies to each sample. `on_error` is as in `shmrt.Loader`.
     """
 
@@ -171,6 +171,8 @@ class DataLoader(data.DataLoader[Sample]):
         requests = sampling.requests(
             ([item] for item in items) if self.batch_sampler is None else map(as_indices, items)
         )
+        if not self.num_workers and epoch.saved_sampling is None:
+            return seed, requests  # without workers, PyTorch's sampler first runs when a batch is asked for
         return seed, chain(list(islice(requests, 1)), requests)
 
     def _maker(self, seed: int) -> BatchMaker:
@@ -184,6 +186,7 @@ class DataLoader(data.DataLoader[Sample]):
             worker_init_fn=partial(_become_torch_worker, self.dataset, self.num_workers, seed, self.worker_init_fn),
             single=single,
             skip=self.on_error == "skip",
+            seeded=self.num_workers > 0,
         )
 
     def _current_engine(self) -> Engine:
@@ -286,8 +289,6 @@ class _TorchCollator(Collator):
             and len(set(map(attrgetter("shape", "dtype"), items))) == 1
         ):
             return self.stack_arrays(items, first.dtype, tensor=True)
-        if type(first) is int and set(map(type, items)) == {int}:
-            return torch.from_numpy(np.array(items, np.int64))
         return data.default_collate(items)
 
 

@@ -56,12 +56,14 @@ class BatchMaker:
         worker_init_fn: Callable[[int], object] | None = None,
         single: bool = False,
         skip: bool = False,
+        seeded: bool = True,
     ) -> None:
         self.dataset, self.gather, self.skip = dataset, gather, skip
         self._transform, self._collate_fn, self._collator = transform, collate_fn, collator
         self._worker_init_fn, self._single = worker_init_fn, single
         self._reads_batches = not single and bool(getattr(dataset, "__getitems__", None))
-        self._needs_seeding = not (transform is None and collate_fn is None and type(dataset) in _PLAIN_DATASETS)
+        is_plain = transform is None and collate_fn is None and type(dataset) in _PLAIN_DATASETS
+        self._needs_seeding = seeded and not is_plain
 
     def start(self, worker: int) -> None:
         if self._worker_init_fn is not None:
@@ -92,7 +94,11 @@ class BatchMaker:
             seed_globals(plan.seed(step))
             self._each(self._read_one, indices, indices, desk.board, [])
         collator, seed = self._collator(in_place=True), plan.seed(step) if self._needs_seeding else None
-        publish(desk, self._batch(indices, desk.board, collator, seed), collator)
+        batch = self._batch(indices, desk.board, collator, seed)
+        if not collator.blanks:
+            return desk.put(batch)
+        with desk.reserve(batch) as reserved:
+            collator.fill(batch, reserved)
 
     def collated(self, samples: Any, collator: Collator) -> Any:
         if self._single:
@@ -105,7 +111,9 @@ class BatchMaker:
         if seed is not None:
             seed_globals(seed)
         good, samples = self._read(indices, board, skips)
-        if not had_torch and "torch" in sys.modules:  # the dataset has just imported it, and found it unseeded
+        if (
+            seed is not None and not had_torch and "torch" in sys.modules
+        ):  # the dataset has just imported it, and found it unseeded
             return self._batch(indices, board, collator, seed)
         if skips and not good:
             return [], skips
@@ -162,15 +170,6 @@ class BatchMaker:
         ] if failed else indices, results
 
 
-def publish(desk: Desk, batch: Any, collator: Collator) -> None:
-    """Publish what `collator` made, filling its blanks in place."""
-    if not collator.blanks:
-        desk.put(batch)
-        return
-    with desk.reserve(batch) as reserved:
-        collator.fill(batch, reserved)
-
-
 def blamed(casualty: Casualty, indices: list[Any] | None) -> Exception:
     """The error for a batch that kills or stalls workers, which names the sample if it is known."""
     kind = SampleTimeoutError if casualty.stalled else WorkerDiedError
@@ -184,7 +183,7 @@ def blamed(casualty: Casualty, indices: list[Any] | None) -> Exception:
 
 
 def _name(indices: Sequence[Any]) -> str:
-    return f"the batch of samples {list(indices[:64])}" + (
+    return f"the batch of samples {list(indices)[:64]}" + (
         f" and {len(indices) - 64:,} more" if len(indices) > 64 else ""
     )
 

@@ -156,6 +156,7 @@ class Loader:
             start_inline=is_cheap and num_workers is None and timeout is None and worker_init_fn is None,
         )
         self._epoch = _Epoch(0)
+        self._announced = 0  # the epoch that the sampler was last told
 
     def _choose_workers(self) -> int:
         if multiprocessing.current_process().daemon:  # it may have no children
@@ -205,7 +206,8 @@ class Loader:
         return epoch.order, zip(range(epoch.order.steps), repeat(None))
 
     def _sample(self, epoch: _Epoch) -> tuple[Plan, Iterator[Request]]:
-        announce_epoch(self._sampler, epoch.number)
+        if announce_epoch(self._sampler, epoch.number, self._announced):
+            self._announced = epoch.number
         epoch.sampling = Sampling(generators_of(self._sampler), epoch.saved_sampling)
         batches = _batches_of(self._sampler, self.batch_sampler is not None, self._batching)
         requests = epoch.sampling.requests(drawn_under(derive(self.seed, epoch.number), batches))

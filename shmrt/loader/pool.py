@@ -158,7 +158,10 @@ class WorkerPool:
 
     def __init__(self, job: Job, size: int, context: Any, timeout: float | None = None) -> None:
         if multiprocessing.current_process().daemon:
-            raise InvalidArgumentError("a daemonic process may not start workers: pass num_workers=0.")
+            raise InvalidArgumentError(
+                "a daemonic process, such as a loader's worker, may not start workers. "
+                "There, give a loader num_workers=0, and read from a dataset instead of from a ReaderPool."
+            )
         self.size, self.restarts, self._owner = size, 0, os.getpid()
         self._job, self._context, self._timeout = job, context, timeout
         self._first = 0  # the ticket of this round's request 0
@@ -235,9 +238,9 @@ class WorkerPool:
                 if ticket >= self._first:
                     return ticket - self._first, result
             except (WaitTimeoutError, PeerDiedError):
+                self._supervise(number)
                 if deadline is not None and time.monotonic() > deadline:
                     raise WaitTimeoutError("the worker did not answer within the timeout.") from None
-                self._supervise(number)
             except (StagingAbortedError, ResourceClosedError):
                 raise ResourceClosedError(_CLOSED) from None
 
@@ -247,14 +250,26 @@ class WorkerPool:
             self._deaths.pop(number, None)
 
     def withdraw(self, number: int) -> None:
-        """Before releasing a request that has no result: kill its worker, which is replaced when next needed."""
+        """Give up on a worker's only request, and release it. The worker is replaced only if it is busy with it."""
         with self._replacing:
             worker = self._pending[number][0]
-            if self._finalizer.alive:
-                if worker.process is not None:
-                    worker.end()
+            if self._finalizer.alive and worker.process is not None and not self._take_back(worker, number):
+                worker.end()
                 self._rescue(worker)
             self._settled.pop(number, None)
+            self.release(number)
+            if self._finalizer.alive and worker.process is None:
+                self._restart(worker)
+
+    def _take_back(self, worker: _Worker, number: int) -> bool:
+        """Remove the request's task if the worker has not begun it, or its result if it has finished."""
+        with contextlib.suppress(WaitTimeoutError, PeerDiedError):
+            if worker.assigned:
+                self._tasks.take(worker.next_key - 1, None, 0)
+                worker.next_key, worker.assigned = worker.next_key - 1, worker.assigned - 1
+                return True
+        self._rescue(worker)
+        return number in self._settled
 
     def next_round(self) -> None:
         """Forget every request, so that numbers can be used again. Workers pass over what they have not begun."""
@@ -272,7 +287,7 @@ class WorkerPool:
             with self._replacing:
                 if not self._finalizer.alive:
                     raise ResourceClosedError(_CLOSED)
-                if worker.process is None:  # it was withdrawn, or its last start was refused
+                if worker.process is None:  # its last start was refused
                     self._rescue(worker)
                     self._restart(worker)
                 elif worker.has_ended():

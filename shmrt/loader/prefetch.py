@@ -86,7 +86,7 @@ class Prefetch:
         weight, duration = max(pool.readings(RESULT_BYTES)), max(pool.readings(REQUEST_NANOSECONDS))
         run, window = 1, pool.size  # until a batch has been weighed
         if weight:
-            if duration and pacing.in_order:
+            if duration and pacing.in_order and pacing.runs_per_worker > 1:  # 1 asks for the least reading ahead
                 run = max(1, min(_RUN_NANOSECONDS // duration, _RUN_BYTES // weight, _RUN_BATCHES))
             window = max(1, min(run * pacing.runs_per_worker * pool.size, pacing.most_bytes // weight))
         together = min(run * pool.size if pacing.in_turns and run > 1 else run, window)

@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any, Self
 
@@ -73,7 +74,7 @@ class ReaderPool:
         deadline = None if timeout is None else time.monotonic() + timeout
         indices, crew = as_indices(indices), self._crew()
         try:
-            reader = crew.free.get(timeout=None if timeout is None else max(timeout, 0))
+            reader = crew.free.get(timeout=None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX / 2))
         except queue.Empty:
             raise WaitTimeoutError(f"all {self.num_workers} readers stayed busy for {timeout:g} s.") from None
         try:
@@ -90,12 +91,12 @@ class ReaderPool:
         number = next(self._numbers)
         try:
             crew.pool.submit(reader, crew.plan, [(number, indices)])
-            return crew.pool.collect(number, deadline)[1]
+            result = crew.pool.collect(number, deadline)[1]
         except BaseException:
             crew.pool.withdraw(number)
             raise
-        finally:
-            crew.pool.release(number)
+        crew.pool.release(number)
+        return result
 
     def _crew(self) -> "_Crew":
         if self._closed:
@@ -128,6 +129,10 @@ class ReaderPool:
         self._closed = True
         for crew in self._crews.values():
             crew.pool.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts readers of its own."""
+        return partial(ReaderPool, start_method=self._context), (self.dataset, self.num_workers)
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,8 @@
 """Which samples make up each batch of a pass. A pass numbers its batches 0, 1, 2, ...: its steps."""
 
+import copy
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from shmrt.errors import InvalidArgumentError
 from shmrt.loader.permutation import shuffled
 from shmrt.loader.seeding import SavedGlobals, derive, seed_globals
+from shmrt.tensor.pytorch import is_tensor
 
 # A step, and its indices unless the pass's plan computes them.
 Request = tuple[int, Any]
@@ -133,6 +135,8 @@ class Sampling:
         for step, indices in enumerate(batches):
             if not step:
                 self._check(indices)
+            if type(indices) is list and indices and is_tensor(indices[0]):  # a view would pickle its whole storage
+                indices = [index.clone() if is_tensor(index) else index for index in indices]
             yield step, indices
 
     def _check(self, indices: Any) -> None:
@@ -155,12 +159,15 @@ def generators_of(*owners: Any) -> list[Any]:
     return found
 
 
-def announce_epoch(sampler: Any, epoch: int) -> None:
-    """Call `set_epoch` on the outermost layer of `sampler` that has it."""
+def announce_epoch(sampler: Any, epoch: int, announced: int) -> bool:
+    """Call `set_epoch` on the outermost layer that has it, unless the user has moved it on from `announced`."""
     for layer in layers_of(sampler):
         if hasattr(layer, "set_epoch"):
+            if getattr(layer, "epoch", None) not in (None, announced):
+                return False
             layer.set_epoch(epoch)
-            return
+            return True
+    return False
 
 
 def layers_of(*samplers: Any) -> Iterator[Any]:
@@ -187,6 +194,8 @@ def drawn_under(key: int, batches: Iterator[Any]) -> Iterator[Any]:
             return
 
 
-def as_indices(batch: Any) -> list[Any]:
-    """A batch sampler's batch, copied, since the sampler may reuse it."""
+def as_indices(batch: Any) -> Any:
+    """A batch sampler's batch as a list, copied, since the sampler may reuse it. A mapping is for `__getitems__`."""
+    if type(batch) is not list and isinstance(batch, Mapping):
+        return copy.copy(batch)
     return batch.tolist() if hasattr(batch, "tolist") else list(batch)

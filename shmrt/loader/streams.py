@@ -1,7 +1,7 @@
 """Batches from an iterable dataset, of which each worker runs its own copy.
 
 Step k is batch k // n of worker k mod n. A replacement gets back to where the dead worker was by running the dataset
-again from its beginning, under the same seed.
+again from its beginning, under the same seed, and checks that it got what the dead worker had.
 """
 
 import contextlib
@@ -10,16 +10,17 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from shmrt.errors import WorkerDiedError
-from shmrt.loader.batches import BatchMaker, publish
-from shmrt.loader.collation import Collator
+from shmrt.loader.batches import BatchMaker
 from shmrt.loader.engine import OMIT, STOP
 from shmrt.loader.sampling import Plan
 from shmrt.loader.seeding import seed_globals
 from shmrt.loader.worker import MEMO, POSITION, Desk
 from shmrt.tensor.nest import flatten
+
+# A worker's trail is how many batches it has made in the pass, shifted by 32 bits, and a checksum of them.
+_TRAIL, _TRAIL_ROUND, _HAS_CHANGED = MEMO, MEMO + 1, MEMO + 2
+_CHECKED_ITEMS = 4096  # of each array, evenly spread
 
 
 class StreamPlan(Plan):
@@ -34,41 +35,51 @@ class StreamMaker(BatchMaker):
 
     _round = -1
     _samples: Iterator[Any]
-    _batches_made = _samples_read = 0
+    _batches_made = _samples_read = _checksum = 0
     _strayed = False
 
     def serve(self, desk: Desk, plan: StreamPlan, step: int, listed: None) -> None:  # type: ignore[override]
         number, worker = divmod(step, plan.workers)
         if self._round != desk.ticket - step:
-            self._round = desk.ticket - step
-            self._begin(desk, plan, worker, number)
+            self._begin(desk, plan, worker, desk.ticket - step)
+        while self._batches_made < number and not self._strayed:
+            with contextlib.suppress(Exception):  # it has been reported before
+                self._checked_next(desk, plan)
+        batch = None if self._strayed else self._checked_next(desk, plan)
         if self._strayed:
             raise WorkerDiedError(
                 f"worker {worker} died, and its replacement cannot go on from there, since the dataset yields other "
                 "samples the second time. Make it depend only on get_worker_info() and on the global generators."
             )
-        while self._batches_made < number:
-            with contextlib.suppress(Exception):  # it has been reported before
-                self._next(desk, plan, self._collator())
-        collator = self._collator(in_place=number > 0)
-        batch = self._next(desk, plan, collator)
-        if not number:
-            desk.board[MEMO] = _checksum(batch)
-        publish(desk, batch, collator)
+        desk.put(batch)
 
-    def _begin(self, desk: Desk, plan: StreamPlan, worker: int, number: int) -> None:
+    def _begin(self, desk: Desk, plan: StreamPlan, worker: int, round_: int) -> None:
+        if is_new := self._round < 0:
+            self._as_started = _plain_attributes(self.dataset)
+        # What earlier passes did to the dead worker's copy of the dataset cannot be done again.
+        self._strayed = is_new and bool(round_ and desk.board[_HAS_CHANGED])
+        if desk.board[_TRAIL_ROUND] != round_:
+            desk.board[_TRAIL] = 0
+            desk.board[_TRAIL_ROUND] = round_
         if plan.reseed:
             seed_globals(plan.seed(worker))
-        self._batches_made = self._samples_read = 0
+        self._round, self._batches_made, self._samples_read, self._checksum = round_, 0, 0, 0
         self._samples = iter(())  # in case the next line raises
         self._samples = iter(self.dataset)
-        if not number:
-            desk.board[MEMO] = 0
-        elif desk.board[MEMO]:
-            self._strayed = True  # in case the next line raises
-            self._strayed = _checksum(self._next(desk, plan, self._collator())) != desk.board[MEMO]
 
-    def _next(self, desk: Desk, plan: StreamPlan, collator: Collator) -> list[Any]:
+    def _checked_next(self, desk: Desk, plan: StreamPlan) -> list[Any]:
+        try:
+            batch = self._next(desk, plan)
+            self._checksum = _checksum(batch, self._checksum)
+            return batch
+        finally:
+            if self._batches_made > desk.board[_TRAIL] >> 32:
+                desk.board[_TRAIL] = self._batches_made << 32 | self._checksum
+            elif self._batches_made == desk.board[_TRAIL] >> 32:
+                self._strayed = self._checksum != desk.board[_TRAIL] & 0xFFFFFFFF
+            desk.board[_HAS_CHANGED] |= _plain_attributes(self.dataset) != self._as_started
+
+    def _next(self, desk: Desk, plan: StreamPlan) -> list[Any]:
         self._batches_made += 1
         samples = []
         desk.board[POSITION] = self._samples_read
@@ -79,7 +90,7 @@ class StreamMaker(BatchMaker):
             self._samples = iter(())
             if plan.drop_last or not samples:
                 return []
-        return [self.collated(samples, collator)]
+        return [self.collated(samples, self._collator())]
 
 
 class StreamEnds:
@@ -96,10 +107,14 @@ class StreamEnds:
         return STOP if len(self._ended) == self._workers else OMIT
 
 
-def _checksum(batch: Any) -> int:
-    """Never 0."""
+def _checksum(batch: Any, checksum: int) -> int:
     structure, arrays, _ = flatten(batch)
-    checksum = zlib.crc32(structure)
+    checksum = zlib.crc32(structure, checksum)
     for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return checksum + 1
+        checksum = zlib.crc32(array.reshape(-1)[:: array.size // _CHECKED_ITEMS | 1].tobytes(), checksum)
+    return checksum
+
+
+def _plain_attributes(dataset: Any) -> dict[str, Any]:
+    """Enough to notice a dataset that counts its epochs."""
+    return {name: value for name, value in getattr(dataset, "__dict__", {}).items() if type(value) is int}

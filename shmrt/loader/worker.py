@@ -37,7 +37,7 @@ SERVED = 2  # requests that this process has finished or passed over
 BUSY_NANOSECONDS = 3
 REQUEST_NANOSECONDS = 4  # what a request has lately taken
 RESULT_BYTES = 5  # what a result has lately weighed
-MEMO = 6  # the job's own, for its successor
+MEMO = 6  # this and the next two are the job's own, for its successor
 ROUND = 16  # requests of earlier rounds are no longer wanted; in a cache line of its own
 _CELLS = 32
 

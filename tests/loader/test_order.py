@@ -147,6 +147,8 @@ def test_a_sampler_is_told_the_epoch():
 
     loader = inline(Numbers(9), sampler=Sampler())
     assert [flat(loader), flat(loader)] == [[0], [1]]
+    loader.sampler.set_epoch(7)
+    assert flat(loader) == [7]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,6 +87,18 @@ def test_errors_leave_the_pool_usable(dataset):
         assert pool[3][0] == 3
 
 
+def test_short_timeouts_do_not_keep_a_replacement_from_starting():
+    with ReaderPool(Troubled(9, [4], hang_here), 1, start_method="spawn") as pool:
+        assert pool.read_batch([0], timeout=float("inf"))[0][0] == 0
+        with pytest.raises(shmrt.WaitTimeoutError):
+            pool.read_batch([4], timeout=0.1)
+        batch = None
+        while batch is None:
+            with contextlib.suppress(shmrt.WaitTimeoutError):
+                batch = pool.read_batch([3], timeout=0.05)
+        assert batch[0][0] == 3
+
+
 def test_closing_releases_every_waiting_caller():
     with ThreadPoolExecutor(3) as threads:
         with ReaderPool(Troubled(9, [0], hang_here), 1) as pool:
@@ -97,3 +111,5 @@ def test_closing_releases_every_waiting_caller():
 def test_a_forked_child_gets_readers_of_its_own(dataset):
     with ReaderPool(dataset, 1) as pool:
         assert in_child(pool.read_batch, [7]) == pool.read_batch([7]) == [RECORDS[7]]
+        with pickle.loads(pickle.dumps(pool)) as copy:
+            assert copy[7] == RECORDS[7]

@@ -4,6 +4,8 @@ import copy
 import inspect
 import itertools
 import json
+import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +14,7 @@ import numpy as np
 import pytest
 
 import shmrt
-from tests.loader.datasets import Troubled, epoch_of, flat, hang_here, raise_value_error, tokens_in
+from tests.loader.datasets import Troubled, die, epoch_of, flat, hang_here, raise_value_error, spend, tokens_in
 from tests.support.processes import loopback_only, run_python, small_shm
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
@@ -132,13 +134,50 @@ def test_a_stream_that_cannot_be_repeated_is_not_resumed_wrongly(tmp_path):
         list(DataLoader(given.Stream(tokens_in(tmp_path, 1), repeatable=False), 2, num_workers=2))
 
 
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_a_stream_that_strays_late_or_counts_epochs_is_not_resumed_wrongly(tmp_path, epochs_before):
+    class Straying(data.IterableDataset):
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += epochs_before
+            for number in range(9):
+                if number == (0 if epochs_before else 6) and spend(tmp_path):
+                    die()
+                yield os.getpid() if number > 2 and not epochs_before else self.epoch
+
+    with DataLoader(Straying(), num_workers=1, persistent_workers=True) as loader:
+        assert all(list(loader) for _ in range(epochs_before))
+        tokens_in(tmp_path, 1)
+        with pytest.raises(shmrt.WorkerDiedError, match="other samples the second time"):
+            list(loader)
+        assert len(list(loader)) == 9
+
+
+def test_without_workers_every_draw_is_pytorchs():
+    def run(kind):
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        return list(zip(kind(given.Augmented(), 4, True), kind(given.Augmented(), 4, True), strict=True))
+
+    given.assert_same(run(DataLoader), run(data.DataLoader))
+
+
+def test_indices_may_be_tensors_and_batches_of_them_mappings():
+    class Keyed:
+        def __getitems__(self, request):
+            return [request["size"]] * len(request["ids"])
+
+    side_by_side(Keyed(), lambda: {"batch_sampler": [{"ids": [1, 2], "size": 7}], "num_workers": 1})
+    side_by_side(torch.arange(9), lambda: {"sampler": data.SubsetRandomSampler(torch.arange(5)), "num_workers": 1})
+
+
 def test_augmentation_is_the_same_at_any_worker_count():
     def run(make):
         torch.manual_seed(0)
         loader = make()
         return epoch_of(loader) + epoch_of(loader) + torch.rand(1).tolist()
 
-    assert run(lambda: DataLoader(given.Augmented(), 4, True)) == run(
+    assert run(lambda: DataLoader(given.Augmented(), 4, True, num_workers=1)) == run(
         lambda: DataLoader(given.Augmented(), 4, True, num_workers=3)
     )
     batches = run(lambda: shmrt.Loader(given.Augmented(), 4, True, 0, 0))
@@ -162,7 +201,7 @@ def test_a_state_gives_the_rest_of_the_epoch_and_leaves_the_global_generator_alo
         list(itertools.islice(batches, delivered))
         state, rest = json.loads(json.dumps(loader.state_dict())), epoch_of(batches)
     torch.manual_seed(99)
-    before, again = torch.get_rng_state(), make()
+    before, again = torch.get_rng_state(), make(num_workers=1)
     again.load_state_dict(state)
     assert epoch_of(again) == rest
     assert torch.equal(before, torch.get_rng_state())
