@@ -114,7 +114,8 @@ class TableCore:
     def assign_ids(self, keys: Any) -> Any:
         """The value of each key, where a missing key first gets the next id: 0, 1, 2, ... in order of appearance.
 
-        Each id is given once, whichever process asks, and none is skipped, whichever process dies.
+        Each id is given once, whichever process asks, and none is skipped, whichever process dies. Ids go on from past
+        the largest value that was ever inserted.
         """
         store: Store = self.writer()
         codec: Codec = self.values_for("assign_ids")

@@ -83,7 +83,8 @@ cdef struct Header:
     uint64_t top        # the end of the heap that has been handed out
     uint64_t spare2[7]
     uint64_t ids        # the next id << 8, and 1 + the stripe in which it is being assigned, if it is
-    uint64_t spare3[7]
+    uint64_t id_floor   # one past the largest value that was inserted rather than assigned
+    uint64_t spare3[6]
 
 
 cdef struct Stripe:
@@ -135,7 +136,7 @@ cdef struct Form:
     size_t slot_words   # the value's word is the last, if there is one
     size_t group_words
     bint is_pair        # a slot is one key word and the value itself
-    uint64_t id_limit
+    uint64_t id_limit   # 0 unless values are single integers
 
 
 cdef struct Generation:
@@ -237,6 +238,7 @@ cdef struct Progress:
     Words hashes
     uint16_t *order
     uint8_t *found
+    uint64_t id_floor   # by the values of this block
     size_t removed
     size_t wanted       # the heap bytes of the current key and value
     size_t overflows

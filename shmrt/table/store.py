@@ -135,6 +135,7 @@ class View:
     def start_ids_at(self, first: Any) -> None:
         """Only while no other process can write."""
         self.generation.header.ids = cython.cast(uint64_t, min(first, self.generation.form.id_limit)) << 8
+        self.generation.header.id_floor = 0
 
     def set_reserved(self, size: uint64_t) -> None:
         store(cython.address(self.generation.header.reserved), size, RELEASE)
@@ -181,7 +182,9 @@ class Store:
             self.form.value_bytes = values.width if values.text is None else 0
             self.form.home = IN_RECORD if values.text is not None else IN_ROW if values.width > 8 else IN_SLOT
             self.form.is_pair = self.form.key_words == 1 and self.form.home == IN_SLOT
-            self.form.number, self.form.id_limit = values.number, min(values.highest, (1 << 56) - 2) + 1
+            self.form.number = values.number
+            if values.is_integer and not values.shape:
+                self.form.id_limit = min(values.highest, (1 << 56) - 2) + 1
 
     @property
     def group_bytes(self) -> int:

@@ -8,6 +8,7 @@ The next id. Its writer holds the id lock and the stripe's, and goes:
     tally names the empty slot;  ids = (n, this stripe);  set the tag;  ids = (n + 1, no stripe)
 While `ids` names a stripe, the next id is n, plus one if the slot in that stripe's tally is occupied. Whoever locks
 that stripe after a death writes this down first. It is one store, so a second death changes nothing.
+Before a value is inserted by other means, `id_floor` is raised past it, and no id below that is given.
 
 The load factor. A stripe takes entries up to its quota, and the quotas never add up to more than the limit.
 """
@@ -86,16 +87,17 @@ def set_tally(
 @cython.exceptval(check=False)
 def next_id(generation: cython.pointer[Generation]) -> uint64_t:
     """Needs no lock."""
+    floor: uint64_t = load(cython.address(generation.header.id_floor), RELAXED)
     while True:
         ids: uint64_t = load(cython.address(generation.header.ids), ACQUIRE)
         if not ids & 0xFF:
-            return ids >> 8
+            return max(ids >> 8, floor)
         stripe: cython.size_t = (ids - 1) & (generation.stripe_count - 1)
         taken: uint64_t = _is_occupied(
             generation, stripe, load(cython.address(generation.stripes[stripe].tally), ACQUIRE)
         )
         if load(cython.address(generation.header.ids), RELAXED) == ids:
-            return (ids >> 8) + taken
+            return max((ids >> 8) + taken, floor)
 
 
 @cython.cfunc

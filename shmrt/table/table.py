@@ -271,15 +271,10 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
         keeper.replace(store, lambda draft: self._fill(draft, keys if values is None else (keys, values), first_id))
 
     def _fill(self, store: Store, data: Any, next_id: int | None = None) -> None:
-        has_ids = self._values is not None and self._values.is_integer and not self.value_shape
-        largest = -1
         for keys, values in self._batches(data):
-            if has_ids and next_id is None:
-                keys = self._keys.pack(keys)
-                values = self._values.convert(values, keys.shape, False)
-                largest = max(largest, int(values.array.max())) if values.count else largest
             self._insert(store, keys, values)
-        store.current().start_ids_at(largest + 1 if next_id is None else next_id)
+        if next_id is not None:
+            store.current().start_ids_at(next_id)
 
     def _batches(self, data: Any) -> Iterator[tuple[Any, Any]]:
         is_pair = isinstance(data, tuple) and len(data) == 2 and (self._values is not None or data[1] is None)
@@ -288,11 +283,15 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
         elif isinstance(data, Mapping):
             yield list(data), self._listed(list(data.values()))
         elif is_pair:
-            if all(isinstance(half, tuple) and len(half) == 2 and np.ndim(half[0]) for half in data):
-                raise InvalidArgumentError("these could be keys and values, or two batches. Put batches in a list.")
+            if all(isinstance(half, tuple) and len(half) == 2 for half in data):
+                raise InvalidArgumentError(
+                    "two pairs could be keys and values, or two batches. Make the keys, or the batches, a list."
+                )
             yield data
         elif self._values is None and not isinstance(data, Iterator):
             yield data, None
+        elif hasattr(data, "index") and hasattr(data, "iloc"):  # pandas
+            yield data.index, data
         else:
             for batch in data if isinstance(data, Iterable) else [None]:
                 if not (

@@ -7,9 +7,9 @@ a status: `write` lets go of its locks and returns, and goes on from `progress` 
 """
 
 import cython
-from cython.cimports.libc.stdint import int64_t, uint16_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.shmrt.memory.libc import RELAXED, RELEASE, load, prefetch, store
+from cython.cimports.shmrt.memory.libc import RELAXED, RELEASE, compare_exchange, load, prefetch, store
 from cython.cimports.shmrt.table.groups import (
     bump,
     change_at_home,
@@ -64,6 +64,7 @@ from cython.cimports.shmrt.table.stripes import (
     all_stripes,
     count_stripe,
     lock_stripes,
+    next_id,
     set_tally,
     share_out,
     unlock_stripes,
@@ -160,7 +161,7 @@ def _insert(
     if count >= stripe.quota:
         return OVER_QUOTA
     if progress.operation == ASSIGN_ID:
-        word = load(ids, RELAXED) >> 8
+        word = next_id(generation)
         if word >= generation.form.id_limit:
             return OUT_OF_IDS
     elif batch.values and not _new_value(generation, stripe, batch, progress, index, cython.address(word)):
@@ -389,6 +390,33 @@ def _sort_by_stripe(generation: cython.pointer[Generation], progress: cython.poi
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def _id_floor(
+    generation: cython.pointer[Generation], batch: cython.pointer[Batch], progress: cython.pointer[Progress]
+) -> uint64_t:
+    """One past the largest of the block's values, so that `assign_ids` does not give out one of them."""
+    width: cython.size_t = generation.form.value_bytes
+    stride: cython.size_t = batch.values.stride
+    sign: uint64_t = cython.cast(uint64_t, generation.form.number <= INT64) << 8 * width - 1
+    limit: uint64_t = generation.form.id_limit
+    floor: uint64_t = 0
+    value: uint64_t
+    position: cython.size_t
+    for position in range(progress.length):
+        i: cython.size_t = position if progress.operation == PUT else progress.order[position]
+        source: cython.p_char = batch.values.data + (progress.start + i) * stride
+        if width == 8:
+            value = cython.cast(Words, source)[0]
+        elif width == 4:
+            value = cython.cast(cython.pointer[uint32_t], source)[0]
+        else:
+            value = cython.cast(cython.pointer[uint16_t], source)[0] if width == 2 else cython.cast(uint8_t, source[0])
+        floor = max(floor, (min(value, limit - 1) + 1) * (value & sign == 0))
+    return floor
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def _begin_block(
     generation: cython.pointer[Generation], batch: cython.pointer[Batch], progress: cython.pointer[Progress]
 ) -> Status:
@@ -413,6 +441,8 @@ def _begin_block(
     elif progress.operation in (PUT, ADD, REMOVE):
         _sort_by_stripe(generation, progress)
     prefetch_homes(generation, progress.hashes, progress.order, min(progress.length, BURST))
+    if generation.form.id_limit and progress.operation in (PUT, PUT_IF_ABSENT):
+        progress.id_floor = _id_floor(generation, batch, progress)
     return DONE
 
 
@@ -449,6 +479,11 @@ def _write_locked(
         status = lock_stripes(generation, mask, progress.may_sleep)
     if status != DONE:
         return status
+    floor: Words = cython.address(generation.header.id_floor)
+    seen: uint64_t = load(floor, RELAXED)
+    while seen < progress.id_floor:
+        if compare_exchange(floor, cython.address(seen), progress.id_floor, False, RELAXED, RELAXED):
+            break
     while status == DONE and progress.position < progress.length and mask >> _next_stripe(generation, progress) & 1:
         status = _write_run(generation, batch, progress)
     unlock_stripes(generation, mask)

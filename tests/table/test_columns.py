@@ -82,6 +82,10 @@ def test_no_object_is_made_for_each_key(column):
     assert peak < 100_000 * 25
 
 
+def test_a_series_is_a_mapping():
+    assert DenseHashTable(str, "int64", data=pd.Series({"a": 1, "b": 2})) == {"a": 1, "b": 2}
+
+
 @pytest.mark.heavy
 def test_tensors():
     import torch

@@ -236,6 +236,8 @@ def test_ids_follow_the_contents():
     assert table.assign_ids(["new", "the", "newer", "new"]).tolist() == [8, 7, 9, 8]
     del table["newer"]
     assert table.assign_ids("newer") == 10
+    table["<unk>"] = 20
+    assert (table.setdefault("the", 99), table.assign_ids("newest")) == (7, 21)
     table.clear()
     with pytest.raises(OverflowError, match="no id left"):
         table.assign_ids(list(map(str, range(300))))
@@ -270,7 +272,7 @@ def test_a_failed_replace_keeps_the_contents_and_frees_its_draft():
     with pytest.raises(TypeError, match="tuple"):
         table.replace([[1, 2], [3, 4]])
     with pytest.raises(shmrt.InvalidArgumentError, match="two batches"):
-        table.replace((([1], [2]), ([3], [4])))
+        table.replace(((1, 2), (3, 4)))
     assert (dict(table), table.stats()) == ({1: 1}, before)
 
 

@@ -70,6 +70,10 @@ def test_agrees_with_dict(key_kind, value_kind):
                 key_dtype, value_dtype, key_shape=key_shape, value_shape=value_shape, initial_num_buckets=2
             )
 
+        def pass_ids(self, pairs):
+            if value_kind == "int64":
+                self.next_id = max([self.next_id, *(value + 1 for _, value in pairs)])
+
         def teardown(self):
             self.table.close()
 
@@ -77,10 +81,12 @@ def test_agrees_with_dict(key_kind, value_kind):
         def insert(self, pairs):
             self.table.insert(*columns(pairs))
             self.model.update(pairs)
+            self.pass_ids(pairs)
 
         @rule(key=keys, value=values)
         def set_item(self, key, value):
             self.table[key] = self.model[key] = value
+            self.pass_ids([(key, value)])
 
         @rule(key=keys)
         def pop(self, key):
@@ -93,6 +99,7 @@ def test_agrees_with_dict(key_kind, value_kind):
 
         @rule(pairs=pair_lists)
         def lookup_or_insert(self, pairs):
+            self.pass_ids([pair for pair in pairs if pair[0] not in self.model])
             assert self.table.lookup_or_insert(*columns(pairs)).tolist() == [self.model.setdefault(*p) for p in pairs]
 
         @rule(batch=key_lists)
