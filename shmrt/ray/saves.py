@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from shmrt.errors import CorruptDataError, InvalidArgumentError, PathNotFoundError, ShmrtError
 from shmrt.ray.routing import as_batch, gather, route
-from shmrt.table.files import Path, SavedTable, _replacing
+from shmrt.table.files import Path, SavedTable, replacing
 from shmrt.table.schema import codecs
 
 FORMAT, VERSION = "shmrt.ShardedTable", 1
@@ -97,7 +97,7 @@ def commit(folder: str, save: Save) -> None:
         superseded = Save.open(folder).files
     names = list(map(os.path.basename, save.files))
     manifest = {"format": FORMAT, "version": VERSION, "files": names, "next_id": save.next_id}
-    with _replacing(os.path.join(folder, MANIFEST)) as file:
+    with replacing(os.path.join(folder, MANIFEST)) as file:
         file.write(json.dumps(manifest, indent=1).encode())
     _remove(superseded)
 

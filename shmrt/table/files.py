@@ -9,6 +9,8 @@ Both directions stream. A file gets its name only once it is whole and on disk.
 """
 
 import errno
+import fcntl
+import glob
 import json
 import math
 import os
@@ -48,7 +50,7 @@ def write(path: Path, spec: dict[str, Any], batches: Iterable[tuple[Column, Any]
     path = os.path.realpath(os.fsdecode(path))
     sides = [codec for codec in codecs(spec) if codec is not None]
     members = {name: form for codec in sides for name, form in _members(codec).items()}
-    with _replacing(path) as file, ExitStack() as stack:
+    with replacing(path) as file, ExitStack() as stack:
         spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(path))) for name in members}
         count = 0
         for columns in batches:
@@ -72,14 +74,23 @@ def write(path: Path, spec: dict[str, Any], batches: Iterable[tuple[Column, Any]
                     shutil.copyfileobj(spool, member, 1 << 20)
 
 
+def _remove_stranded_drafts(folder: str) -> None:
+    """A draft needs a name to be renamed, so a saver killed at its last step leaves one. A live saver's is locked."""
+    for draft in glob.glob(os.path.join(glob.escape(folder), f".shmrt-{'[0-9a-f]' * 16}.tmp")):
+        with suppress(OSError), open(draft, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.unlink(draft)
+
+
 @contextmanager
-def _replacing(path: str) -> Iterator[IO[bytes]]:
+def replacing(path: str) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` if the block ends well."""
     folder, name = os.path.split(path)
     if not os.path.isdir(folder):
         raise PathNotFoundError(f"cannot save to {path!r}: the folder {folder!r} does not exist. Create it first.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InvalidArgumentError(f"cannot save to {path!r}, which is not a regular file. Give the path of a file.")
+    _remove_stranded_drafts(folder)
     spare = f".shmrt-{os.urandom(8).hex()}.tmp"
     with ExitStack() as stack:
         directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -92,6 +103,8 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
             fd, is_named = os.open(spare, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=directory), True
         try:
             with open(fd, "wb") as file:
+                with suppress(OSError):  # where there are no locks, nobody can take one to remove it either
+                    fcntl.flock(fd, fcntl.LOCK_EX)
                 with suppress(FileNotFoundError):
                     os.fchmod(fd, os.stat(path).st_mode & 0o777)
                 yield file

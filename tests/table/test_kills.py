@@ -221,15 +221,11 @@ def test_save(tmp_path):
     table.save(path)
     earlier = path.read_bytes()
     table["new"] = "entry"
-    strays = 0
     for death in at_each_system_call():
         path.write_bytes(earlier)
         finished = death.during(lambda: table.save(path))
         assert contents(DenseHashTable.load(path)) in [contents(table)] + [before] * (not finished)
-        for stray in set(tmp_path.iterdir()) - {path}:
-            stray.unlink()
-            strays += 1
-    assert strays <= 1  # between naming the finished file and renaming it
+    assert list(tmp_path.iterdir()) == [path]  # a later save removes a draft that was named but not yet renamed
 
 
 @pytest.mark.parametrize("form", ["pairs", "rows"])
