@@ -141,7 +141,7 @@ class DataLoader(data.DataLoader[Sample]):
         engine = self._current_engine()
         engine.maker = self._maker(epoch.seed)
         key = derive(epoch.seed, 0 if epoch.kept_seed is None else epoch.number)
-        finish: Finish | None = partial(note_skips, engine.skipped, epoch.number) if engine.maker.skip else None
+        finish: Finish | None = partial(note_skips, engine.skipped, epoch.number, 1) if engine.maker.skip else None
         plan = Plan(key)
         if self._is_iterable:
             plan = StreamPlan(key, self.num_workers, self.batch_size or 1, self.drop_last, epoch.kept_seed is not None)

@@ -6,6 +6,7 @@ batches, collation      reading and stacking one batch
 gathering, streams      the same for arrays, and for iterable datasets
 pool, worker            the processes, and what happens when one dies
 engine, prefetch        one pass over the data
+changes                 when the workers' copies are out of date
 loader, readers         what users call
 """
 

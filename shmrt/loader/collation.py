@@ -121,7 +121,7 @@ class Collator:
         if isinstance(items[0], np.ma.MaskedArray):
             return np.ma.stack(items)
         shapes, dtypes = set(map(_shape, items)), set(map(_dtype, items))
-        dtype = items[0].dtype if len(dtypes) == 1 else np.result_type(*dtypes)
+        dtype = items[0].dtype if len(dtypes) == 1 else _widest(dtypes, path)
         if len(shapes) > 1:
             return self._uneven(items, shapes, dtype, False, path)
         return self.stack_arrays(items, dtype, False)
@@ -133,7 +133,7 @@ class Collator:
         shapes = set(map(_shape, items))
         if len(shapes) > 1:
             arrays = list(map(pytorch.to_array, items))
-            return self._uneven(arrays, shapes, np.result_type(*set(map(_dtype, arrays))), True, path)
+            return self._uneven(arrays, shapes, _widest(set(map(_dtype, arrays)), path), True, path)
         return self.stack_tensors(items)
 
     def stack_arrays(self, items: Sequence[Array], dtype: Any, tensor: bool) -> Any:
@@ -222,12 +222,23 @@ def _all_are(kinds: set[type], classes: Any) -> bool:
 def _numbers(items: Sequence[Any], kinds: set[type]) -> Array:
     if kinds - {int}:
         array = np.array(items)
-        is_rounded = int in kinds and array.dtype.kind in "fc" and any(type(x) is int and abs(x) > 2**53 for x in items)
-        return np.array(items, object) if is_rounded else array
+        if len(kinds) == 1 or array.dtype.kind not in "fc":
+            return array
+        if not _all_are(kinds, int | np.integer):
+            is_rounded = any(isinstance(item, int | np.integer) and abs(int(item)) > 2**53 for item in items)
+            return np.array(items, object) if is_rounded else array
+        items = list(map(int, items))  # NumPy makes floats of signed beside unsigned
     try:
         return np.array(items, np.int64)
     except OverflowError:  # NumPy would round some of these to floats
         return np.array(items, np.uint64 if min(items) >= 0 and max(items) < 2**64 else object)
+
+
+def _widest(dtypes: set[Any], path: str) -> Any:
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f" and all(part.kind in "iu" for part in dtypes):
+        raise InvalidArgumentError(f"{path} is uint64 in one sample and signed in another: no dtype holds both.")
+    return dtype
 
 
 def _sparse(items: Sequence[SparseTensor], path: str) -> SparseTensor:

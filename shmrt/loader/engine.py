@@ -1,12 +1,13 @@
 """Runs passes over a dataset, in this process or on workers, and accounts for them."""
 
 import resource
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, Self
 
-from shmrt.errors import ResourceClosedError
+from shmrt.errors import ResourceClosedError, WorkerError
 from shmrt.loader.batches import BatchMaker, SkippedSample
 from shmrt.loader.pool import WorkerPool
 from shmrt.loader.prefetch import Pacing, Prefetch, Raised
@@ -218,11 +219,21 @@ class Pass:
             self._engine.return_pool(pool, reusable)
 
 
-def note_skips(skipped: list[SkippedSample], epoch: int, _step: int, result: Any) -> Any:
+def note_skips(skipped: list[SkippedSample], epoch: int, ranks: int, _step: int, result: Any) -> Any:
     """The `finish` of a pass whose maker skips bad samples."""
     batches, skips = result
     skipped.extend(SkippedSample(index, epoch, reason) for index, reason in skips)
-    return batches[0] if batches else OMIT
+    if batches:
+        return batches[0]
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        ranks = max(ranks, distributed.get_world_size())
+    if ranks > 1:
+        raise WorkerError(
+            f"every sample of a batch is bad ({[index for index, _ in skips]}; see `skipped`). Leaving the batch out "
+            "would give this rank fewer than the others, which would then wait for it for ever."
+        )
+    return OMIT
 
 
 def _disk_reads() -> int:

@@ -14,6 +14,7 @@ from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.extras import require
 from shmrt.loader.arguments import check_dataset, check_on_error, check_state, whole
 from shmrt.loader.batches import BatchMaker, SkippedSample
+from shmrt.loader.changes import Likeness
 from shmrt.loader.collation import Collator
 from shmrt.loader.engine import Engine, Pass, note_skips
 from shmrt.loader.gathering import ArrayGather, ThreadedGather
@@ -71,7 +72,7 @@ class Loader:
     timeout: the seconds that a worker may spend on one sample, or on one call of `__getitems__` or `collate_fn`.
     on_error: "skip" leaves out samples that raise, kill workers or time out, and lists them in `skipped`.
     prefetch_factor, prefetch_bytes: how far the workers run ahead, in batches each and in bytes together.
-    persistent_workers: False starts new workers for each pass, which then see changes to the dataset.
+    persistent_workers: False starts new workers for each pass, and not only after a change to the dataset.
     """
 
     def __init__(
@@ -121,6 +122,10 @@ class Loader:
         sampled = sampler is not None or batch_sampler is not None
         _refuse(
             (sampled and not _is_iterable(self._sampler), "a sampler or batch_sampler must be iterable"),
+            (
+                isinstance(dataset, Mapping) and not sampled and len(dataset) and 0 not in dataset,
+                "a mapping is no dataset of columns: pass list(zip(*columns.values())), or its keys as the sampler",
+            ),
             (sampled and block, "a sampler decides the order, so it cannot be combined with shuffle"),
             (sampled and self.world_size > 1, "a sampler decides this rank's share: leave out rank and world_size"),
             (
@@ -155,6 +160,8 @@ class Loader:
             persistent=persistent_workers,
             start_inline=is_cheap and num_workers is None and timeout is None and worker_init_fn is None,
         )
+        self._copied = dataset, transform, collate_fn  # what the workers have their own copies of
+        self._likeness: Likeness | None = None
         self._epoch = _Epoch(0)
         self._announced = 0  # the epoch that the sampler was last told
 
@@ -191,12 +198,13 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch = _Epoch(self._epoch.number + 1) if self._epoch.has_begun else self._epoch
-        if (length := len(self.dataset)) != self._batching.length:
-            self._batching = dataclasses.replace(self._batching, length=length)
+        length, likeness = len(self.dataset), Likeness(*self._copied) if self._engine.workers else None
+        if length != self._batching.length or likeness != self._likeness:
+            self._batching, self._likeness = dataclasses.replace(self._batching, length=length), likeness
             self._engine.dismiss_idle_workers()  # they hold the dataset as it was
         epoch = dataclasses.replace(epoch)
         plan, requests = self._order(epoch) if self._sampler is None else self._sample(epoch)
-        finish = partial(note_skips, self.skipped, epoch.number) if self._engine.maker.skip else None
+        finish = partial(note_skips, self.skipped, epoch.number, self.world_size) if self._engine.maker.skip else None
         batches = Pass(self._engine, plan, requests, epoch.progress, self.__len__, finish)
         self._epoch = epoch
         return batches

@@ -80,6 +80,7 @@ def test_arrays_of_any_dtype_and_shape(batch_of, dtype, shape):
 
 
 def test_mixed_dtypes_widen(batch_of):
+    assert batch_of([np.uint64(2**63 + 1), np.int64(1)]).tolist() == [2**63 + 1, 1]
     assert batch_of([np.array([1], np.int8), np.array([1000.5])]).tolist() == [[1], [1000.5]]
     assert batch_of([np.array(["a"]), np.array(["long"])]).tolist() == [["a"], ["long"]]
 
@@ -131,6 +132,7 @@ def test_sparse_samples_stack_into_one_sparse_tensor(batch_of, convert):
             {},
             r"sample\['x'\] has shape \(2, 2\).*\(2, 3\).*pad_value",
         ),
+        ([np.ones(1, np.uint64), np.ones(1, np.int8)], {}, "no dtype holds both"),
         ([np.ones(2), np.ones((2, 2))], {}, "numbers of dimensions"),
         ([{"a": 1}, {"a": 1, "b": 2}], {}, r"different keys.*\['a'\] and \['a', 'b'\]"),
         ([(1, (2,)), (1, (2, 3))], {}, r"sample\[1\] has different lengths"),

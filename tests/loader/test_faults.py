@@ -177,6 +177,12 @@ def test_a_bad_index_into_an_array_is_named(workers, width):
         list(loader)
 
 
+def test_skipping_never_leaves_a_rank_a_batch_short():
+    loader = Loader(Troubled(4, [2], raise_value_error), num_workers=0, on_error="skip", rank=0, world_size=2)
+    with pytest.raises(shmrt.WorkerError, match=r"every sample of a batch is bad \(\[2\]"):
+        list(loader)
+
+
 def test_skipping_does_not_hide_a_dataset_that_is_gone(tmp_path):
     shmrt.write_lmdb(tmp_path / "records", [b"a", b"b"])
     with shmrt.LMDBDataset(tmp_path / "records") as dataset:

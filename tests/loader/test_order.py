@@ -156,6 +156,7 @@ def test_a_sampler_is_told_the_epoch():
     [
         ({"dataset": iter([])}, "__len__ and __getitem__"),
         ({"dataset": "train.lmdb"}, "LMDBDataset"),
+        ({"dataset": {"x": [1], "y": [2]}}, "no dataset of columns"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"batch_size": 2.0}, "batch_size must be an integer"),
         ({"num_workers": -1}, "num_workers must be at least 0"),

@@ -119,6 +119,29 @@ def test_workers_that_do_not_persist_see_changes_to_the_dataset():
         assert flat(loader) == [1]
 
 
+def test_workers_are_replaced_after_an_edit_and_only_then():
+    class Sum(Numbers):
+        def __getitem__(self, index):
+            return self.offset + self.inner.length + self.items[0] + self.array[0]
+
+    dataset, extra = Sum(1), 0
+    vars(dataset).update(offset=0, inner=Numbers(0), items=[0], array=np.zeros(3, int))
+    with Loader(dataset, num_workers=1, transform=lambda total: total + extra) as loader:
+        assert flat(loader) == [0]
+        dataset.offset = 1
+        assert flat(loader) == [1]
+        dataset.inner.length = 1
+        assert flat(loader) == [2]
+        dataset.items[0] = 1
+        assert flat(loader) == [3]
+        dataset.array += 1
+        assert flat(loader) == [4]
+        extra = 1
+        assert flat(loader) == [5]
+        pids = loader.stats()["worker_pids"]
+        assert (flat(loader), loader.stats()["worker_pids"]) == ([5], pids)
+
+
 def test_a_dataset_may_grow_between_epochs():
     dataset = [0]
     with Loader(dataset, num_workers=1) as loader:
