@@ -124,7 +124,7 @@ class DataLoader(data.DataLoader[Sample]):
         """The samples that `on_error="skip"` has left out so far."""
         return self._current_engine().skipped
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Any]:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe) or (
             self._is_iterable and not self.num_workers
         ):
@@ -330,4 +330,4 @@ def _gather_for(dataset: Any) -> Gather | None:
 
 def _pinned(finish: Finish | None, step: int, result: Any) -> Any:
     batch = result if finish is None else finish(step, result)
-    return batch if batch is OMIT or batch is STOP else torch_pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+    return batch if batch is OMIT or batch is STOP else torch_pin_memory.pin_memory(batch)
