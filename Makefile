@@ -25,8 +25,9 @@ lint: build $(VENV)/.test $(VENV)/.lint
 
 KILLS ?= 10000
 SEED ?= 0
+RECOVERY ?= 1
 stress: build $(VENV)/.test  ## random kills under load
-	$(BIN)/python -m tests.stress --kills $(KILLS) --seed $(SEED)
+	$(BIN)/python -m tests.stress --kills $(KILLS) --seed $(SEED) --recovery $(RECOVERY)
 
 asan: build $(VENV)/.test  ## the compiled modules' tests under AddressSanitizer
 	.ci/asan $(abspath $(BIN))/python

@@ -1,5 +1,6 @@
 """The loader beside PyTorch's DataLoader, Grain and SPDL. Each contender lives in a process of its own."""
 
+import collections
 import contextlib
 import io
 import multiprocessing
@@ -267,7 +268,13 @@ def jpeg():
             "Grain, threads": lambda: Restarted(lambda: grain_batches(dataset, processes=False)),
             "SPDL": lambda: Restarted(lambda: spdl_batches(dataset)),
         }
-        yield race("JPEG decode and crop, 2 workers each", count, makers, 1.5, rounds=3)
+        yield (row := race("JPEG decode and crop, 2 workers each", count, makers, 1.5, rounds=5))
+        decoding = timed(lambda: collections.deque(map(dataset.__getitem__, range(count)), maxlen=0))
+        ceiling = WORKERS * count / statistics.median(decoding()[0] for _ in range(3))
+        yield Cost(
+            "The most that 2 cores could decode, with no loader and no batches",
+            f"{ceiling / row.rates[row.best_peer]:.2f}x the fastest peer",
+        )
 
 
 @case

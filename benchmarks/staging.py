@@ -5,6 +5,7 @@ Every contender does the same work: the producer stamps an array and sends a cop
 first array after a warm-up to its last.
 """
 
+import asyncio
 import ctypes
 import functools
 import heapq
@@ -312,13 +313,31 @@ def deep():
             heapq.heappush(heap, (key, array.copy()))
         return [heapq.heappop(heap)[0] for _ in keys]
 
+    rows = []
     for count in (100_000, 1_000_000):
         keys = np.random.default_rng(0).permutation(count).tolist()
         contenders = {
             "shmrt": timed(lambda k=keys: through_map(k)),
             "private heapq": timed(lambda k=keys: through_heap(k)),
         }
-        yield compare(f"Stage {count:,} keys in random order, then drain", "keys", count, contenders, rounds=3)
+        rows.append(compare(f"Stage {count:,} keys in random order, then drain", "keys", count, contenders, rounds=3))
+    yield from rows
+    ours, heap = (10 * rows[0].rates[name] / rows[1].rates[name] for name in contenders)
+    yield Cost("Ten times the keys", f"{ours:.0f}x the time (heapq: {heap:.0f}x)", "about 10x", ours < 15)
+
+
+@case
+def waiters():
+    async def serve(count):
+        with shmrt.OrderedStagingMap(capacity=DEPTH) as staging:
+            takers = asyncio.gather(*(staging.take_async(key) for key in range(count)))
+            await asyncio.sleep(0)
+            for key in reversed(range(count)):
+                staging.put(key, key)
+            await takers
+
+    few, many = (min(timed(lambda n=n: asyncio.run(serve(n)))()[0] for _ in range(5)) for n in (1_000, 10_000))
+    yield Cost("Ten times the waiting keys, from 1,000", f"{many / few:.0f}x the time", "about 10x", many / few < 15)
 
 
 @case

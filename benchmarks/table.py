@@ -337,6 +337,8 @@ def two_processes():
         return DenseHashTable("int64", "int64", initial_num_buckets=2**24)
 
     yield scaling("Two readers on two cores", lambda: full, "lookup", 1.8, twin)
+    cached = DenseHashTable("int64", "int64", data=(keys[:20_000], keys[:20_000]), default_value=0)
+    yield scaling("Two readers on two cores, of a table that fits the cache", lambda: cached, "lookup", 1.8)
     yield scaling("Two writers on two cores, overwriting", lambda: full, "insert", 1.5, twin)
     yield scaling("Two writers on two cores, inserting", presized, "insert", 1.5)
     yield scaling("Two writers on two cores, growing a table", lambda: DenseHashTable("int64", "int64"), "insert", 0)

@@ -236,13 +236,12 @@ class Request:
         if is_last:
             self.board.next_patrol = 0
         verdict = self.step(now() + LOCK_GRACE if is_last else 0, True)
-        if verdict is WAIT or verdict is refusals.lock_is_stuck:
-            if not is_last:
-                if verdict is WAIT and not self.waiter.block:
-                    self.make_room_to_wait()
-                return False
-            if verdict is WAIT:
-                verdict = refusals.timed_out
+        if verdict is WAIT and not self.waiter.block and self.make_room_to_wait():
+            verdict = self.step(0, True)  # be listed before any other coroutine runs, so that the key is admitted
+        if not is_last and (verdict is WAIT or verdict is refusals.lock_is_stuck):
+            return False
+        if verdict is WAIT:
+            verdict = refusals.timed_out
         if verdict is not None:
             raise verdict(self)
         return True

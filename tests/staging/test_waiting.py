@@ -214,8 +214,9 @@ def test_many_coroutines_wait_without_threads(make):
         with pytest.raises(shmrt.WaitTimeoutError):
             await staging.take_async(0, timeout=0.01)
         takers = asyncio.gather(*(staging.take_async(key) for key in range(1500)))
+        await asyncio.sleep(0)
         for key in reversed(range(1500)):
-            await staging.put_async(key, key)
+            staging.put(key, key, timeout=0)  # every one is awaited, and so admitted
         assert threading.active_count() == threads
         return await takers
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import shmrt
 from tests.stress import loading, staging, tables
-from tests.stress.crew import RECOVERY_LIMIT, Tally
+from tests.stress.crew import Tally
 from tests.support.processes import segment_files
 
 KILLS_A_ROUND = 50
@@ -17,6 +17,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.stress")
     parser.add_argument("--kills", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--recovery", type=float, default=1, help="seconds within which survivors must move again")
     parser.add_argument("--only", choices=SHARES)
     arguments = parser.parse_args()
     rng = np.random.default_rng(arguments.seed)
@@ -32,7 +33,7 @@ def main():
         times = np.array(tally.recoveries) * 1000
         slowest = max(slowest, times.max() / 1000)
         print(f"| {name} | {tally.kills:,} | {tally.operations:,} | {np.median(times):.0f} ms | {times.max():.0f} ms |")
-    if slowest > RECOVERY_LIMIT:
+    if slowest > arguments.recovery:
         sys.exit(f"survivors took {slowest:.2f} s to move again")
 
 

@@ -9,7 +9,6 @@ import traceback
 
 import numpy as np
 
-RECOVERY_LIMIT = 1.0  # seconds within which every survivor must move again
 HANG = 20
 
 
