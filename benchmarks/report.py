@@ -50,20 +50,20 @@ def write_page(sections: dict[str, list[Speed | Cost]]) -> None:
 
 
 def draw_chart(sections: dict[str, list[Speed | Cost]]) -> None:
-    """One bar for each row that has a target."""
+    """One bar for each row of the three main parts that has a target."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shmrt", "font.size": 9})
-    groups = {title: [row for row in rows if isinstance(row, Speed) and row.target] for title, rows in sections.items()}
+    matplotlib.rcParams.update({"svg.hashsalt": "shmrt", "font.size": 9})
+    titles = ("Tables", "Staging", "Loading")
+    groups = {title: [row for row in sections[title] if isinstance(row, Speed) and row.target] for title in titles}
     rows = [row for group in groups.values() for row in group]
     figure = Figure(figsize=(10, 0.25 * len(rows) + 1), layout="constrained")
     axes, place = figure.subplots(), 0
     for title, group in groups.items():
-        if group:
-            bars = axes.barh(range(place, place + len(group)), [row.ratio for row in group], label=title)
-            axes.bar_label(bars, [f"{row.ratio:.1f}x {row.best_peer}" for row in group], padding=3, fontsize=8)
-            place += len(group)
+        bars = axes.barh(range(place, place + len(group)), [row.ratio for row in group], label=title)
+        axes.bar_label(bars, [f"{row.ratio:.1f}x {row.best_peer}" for row in group], padding=3, fontsize=8)
+        place += len(group)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(0.5, 6 * max(row.ratio for row in rows)), ylim=(len(rows) - 0.4, -0.6))
     axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
