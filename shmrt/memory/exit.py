@@ -6,9 +6,14 @@ have been joined, when they can still need what the parent holds. multiprocessin
 
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing import process, util
+from types import FrameType
+
+_BOOTSTRAP = process.BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
+_child_frame: FrameType | None = None
 
 
 def on_exit(callback: Callable[[bool], None]) -> None:
@@ -22,10 +27,21 @@ def on_exit(callback: Callable[[bool], None]) -> None:
     util.register_after_fork(callback, arm)  # multiprocessing clears them all in a new child
 
 
+def watch_outcome() -> None:
+    """Call while the process is at work, so that `failed` is right in a multiprocessing child too.
+
+    Such a child prints its exception and drops it, in some versions before any exit handler runs. Only the frame that
+    caught it keeps the exit code.
+    """
+    global _child_frame
+    if (top := sys._current_frames().get(threading.main_thread().ident or 0)) is not None:
+        frames = (frame for frame, _ in traceback.walk_stack(top))
+        _child_frame = next((frame for frame in frames if frame.f_code is _BOOTSTRAP), _child_frame)
+
+
 def _ending_in_error() -> bool:
-    if isinstance(error := sys.exception(), SystemExit):
-        return bool(error.code)
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is process.BaseProcess._bootstrap.__code__:  # type: ignore[attr-defined]
-            return frame.f_locals.get("exitcode") != 0  # a child's exception is printed and dropped by now
+    if (error := sys.exception()) is not None:
+        return not isinstance(error, SystemExit) or bool(error.code)
+    if _child_frame is not None:
+        return bool(_child_frame.f_locals.get("exitcode"))
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")

@@ -278,6 +278,9 @@ class Board(Arena):
     @cython.exceptval(-1, check=False)
     def enrol(self, role: uint64_t, deadline: int64_t) -> cython.int:
         """Outside the lock: become known as a producer or consumer, in the place of a dead one if there is any."""
+        from shmrt.memory.exit import watch_outcome  # slow to import, and loaded by now
+
+        watch_outcome()
         while self.enter(deadline):
             token: uint64_t = self.attachment.identity.number
             self.next_patrol = 0

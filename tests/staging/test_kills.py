@@ -268,3 +268,16 @@ def test_producer_that_dies_before_its_first_put_does_not_hang_its_parent():
             print(error)
     """
     assert "every other process" in run_python(source)
+
+
+def put_and_divide(staging, divisor):
+    staging.put(0, 0)
+    1 / divisor
+
+
+@pytest.mark.parametrize("divisor", [0, 1])
+def test_only_a_child_that_ends_in_an_exception_counts_as_dead(staging, context, divisor):
+    process = context.Process(target=put_and_divide, args=(staging, divisor))
+    process.start()
+    process.join()
+    assert staging.stats()["dead_producers"] == (not divisor)
