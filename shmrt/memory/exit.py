@@ -7,7 +7,6 @@ have been joined, when they can still need what the parent holds. multiprocessin
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from multiprocessing import process, util
 from types import FrameType
@@ -34,9 +33,10 @@ def watch_outcome() -> None:
     caught it keeps the exit code.
     """
     global _child_frame
-    if (top := sys._current_frames().get(threading.main_thread().ident or 0)) is not None:
-        frames = (frame for frame, _ in traceback.walk_stack(top))
-        _child_frame = next((frame for frame in frames if frame.f_code is _BOOTSTRAP), _child_frame)
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_code is not _BOOTSTRAP:  # leaves no cycle, which would keep callers' objects
+        frame = frame.f_back
+    _child_frame = frame or _child_frame
 
 
 def _ending_in_error() -> bool:
