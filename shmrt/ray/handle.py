@@ -1,19 +1,19 @@
 """The lifetime of a table in a cluster, the same for replicated and sharded ones."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, Self
 
 import ray
 
 from shmrt.errors import ResourceClosedError
 from shmrt.ray.nodes import Part, require_ray, this_node
+from shmrt.table.base import Table
 from shmrt.table.schema import codecs
-from shmrt.tensor.dtypes import DType, Shape
 
 _pinned: "dict[Part, ClusterTable]" = {}  # creators that have been pickled, whose receivers may outlive them
 
 
-class ClusterTable(ABC):
+class ClusterTable(Table):
     """The handle that creates a table owns it. Pickled copies, in tasks and actors, only use it."""
 
     _actors: list[Any] | None = None  # the creator's
@@ -71,23 +71,3 @@ class ClusterTable(ABC):
     @property
     def closed(self) -> bool:
         return not self._is_open
-
-    @property
-    def key_dtype(self) -> DType:
-        return self._keys.dtype
-
-    @property
-    def key_shape(self) -> Shape:
-        return self._keys.shape
-
-    @property
-    def value_dtype(self) -> DType | None:
-        return None if self._values is None else self._values.dtype
-
-    @property
-    def value_shape(self) -> Shape:
-        return () if self._values is None else self._values.shape
-
-    @property
-    def default_value(self) -> Any:
-        return None if self._values is None else self._values.default()

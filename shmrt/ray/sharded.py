@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, ItemsView, Iterable, Iterator, MutableMapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Sequence, ValuesView
 from contextlib import suppress
 from typing import Any, Self
 
@@ -31,10 +31,10 @@ from shmrt.ray.nodes import Part, answering_nodes, find_method, forget, gone, li
 from shmrt.ray.routing import gather, route, size_of
 from shmrt.ray.saves import Save
 from shmrt.ray.shard import TOKEN, Share, Stamp, read
+from shmrt.table.base import WritableTable
 from shmrt.table.columns import Column
 from shmrt.table.files import Path
 from shmrt.table.schema import UNSET, Items, make_spec
-from shmrt.table.table import DenseHashTable
 from shmrt.tensor.dtypes import Array, DType, Shape
 
 MOST_SHARDS = 4096
@@ -57,7 +57,7 @@ class _Caller(threading.local):
 _caller = _Caller()
 
 
-class ShardedTable(ClusterTable, MutableMapping[Any, Any]):
+class ShardedTable(ClusterTable, WritableTable):
     """A table whose keys are spread over Ray actors, each with a `DenseHashTable` in its node's shared memory.
 
     The methods and settings are `DenseHashTable`'s; `initial_num_buckets` is for each shard. The shards are dealt in
@@ -295,6 +295,10 @@ class ShardedTable(ClusterTable, MutableMapping[Any, Any]):
         keys, values = zip(*self._ask(self._all, "export"), strict=True)
         return np.concatenate(keys), None if self._values is None else np.concatenate(values)
 
+    def export_batches(self) -> Iterator[tuple[Array, Any]]:
+        """The same as `export`, one shard at a time."""
+        return (self._ask([shard], "export")[0] for shard in self._all)
+
     def replace(self, keys: Any, values: Any = None) -> None:
         """As `DenseHashTable.replace`, but atomic for each shard rather than for the whole table."""
         contents: list[list[Any]] = [[] for _ in self._all]
@@ -417,11 +421,6 @@ class ShardedTable(ClusterTable, MutableMapping[Any, Any]):
 
     def values(self) -> ValuesView[Any]:
         return _Values(self)
-
-    # These only turn their arguments into batches.
-    update: Any = DenseHashTable.update
-    _listed: Any = DenseHashTable._listed
-    _batches: Any = DenseHashTable._batches
 
 
 class _Items(ItemsView[Any, Any]):

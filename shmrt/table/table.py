@@ -3,21 +3,22 @@
 import operator
 import os
 import sys
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, ValuesView
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from shmrt.errors import InvalidArgumentError, InvalidTypeError, MissingKeyError, ResourceMismatchError
+from shmrt.errors import InvalidArgumentError, MissingKeyError, ResourceMismatchError
 from shmrt.memory.names import IfExists, Naming
 from shmrt.memory.resource import Resource
+from shmrt.table.base import WritableTable
 from shmrt.table.columns import Column
 from shmrt.table.core import TableCore
 from shmrt.table.generations import Keeper
 from shmrt.table.schema import UNSET, codecs, make_spec
 from shmrt.table.store import ROOT_BYTES, Store, View
-from shmrt.tensor.dtypes import Array, DType, Shape
+from shmrt.tensor.dtypes import Array
 
 if TYPE_CHECKING:
     from shmrt.table.files import Path, SavedTable
@@ -26,7 +27,7 @@ BATCH_BYTES = 4 << 20
 _KINDS = ("key_dtype", "key_shape", "value_dtype", "value_shape")
 
 
-class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
+class DenseHashTable(TableCore, Resource, WritableTable):
     """A hash table in shared memory, which any number of processes and threads read and write at once.
 
     Keys are integers (vectors of them, with `key_shape`), `str` or `bytes`. Values are numbers of any `value_shape`,
@@ -121,29 +122,6 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
         keeper, store = self.__dict__.get("_keeper"), self._store
         self._check()
         return keeper, store  # type: ignore[return-value]
-
-    @property
-    def key_dtype(self) -> DType:
-        """For `str` and `bytes` this is an object dtype that remembers which, so it can be given to another table."""
-        return self._keys.dtype
-
-    @property
-    def key_shape(self) -> Shape:
-        return self._keys.shape
-
-    @property
-    def value_dtype(self) -> DType | None:
-        """None for a set of keys."""
-        return None if self._values is None else self._values.dtype
-
-    @property
-    def value_shape(self) -> Shape:
-        return () if self._values is None else self._values.shape
-
-    @property
-    def default_value(self) -> Any:
-        """What `lookup` gives for a missing key. None if the table has no default."""
-        return None if self._values is None else self._values.default()
 
     @property
     def max_load_factor(self) -> float:
@@ -243,17 +221,6 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
                         return key, value
         raise MissingKeyError("popitem(): the table is empty.")
 
-    def update(self, other: Any = (), /, **more: Any) -> None:
-        """Insert the entries of a mapping, or pairs of key and value, as one batch."""
-        if isinstance(other, DenseHashTable) and not more:
-            self.insert(*other.export())
-        else:
-            pairs = [*(other.items() if hasattr(other, "keys") else other), *more.items()]
-            self.insert([key for key, _ in pairs], self._listed([value for _, value in pairs]))
-
-    def _listed(self, values: list[Any]) -> list[Any] | None:
-        return None if self._values is None and all(value is None for value in values) else values
-
     def clear(self) -> None:
         """Remove everything at once, and give the memory back. Ids start from 0 again."""
         self.replace({})
@@ -275,33 +242,6 @@ class DenseHashTable(TableCore, Resource, MutableMapping[Any, Any]):
             self._insert(store, keys, values)
         if next_id is not None:
             store.current().start_ids_at(next_id)
-
-    def _batches(self, data: Any) -> Iterator[tuple[Any, Any]]:
-        is_pair = isinstance(data, tuple) and len(data) == 2 and (self._values is not None or data[1] is None)
-        if isinstance(data, DenseHashTable):
-            yield from data.export_batches()
-        elif isinstance(data, Mapping):
-            yield list(data), self._listed(list(data.values()))
-        elif is_pair:
-            if all(isinstance(half, tuple) and len(half) == 2 for half in data):
-                raise InvalidArgumentError(
-                    "two pairs could be keys and values, or two batches. Make the keys, or the batches, a list."
-                )
-            yield data
-        elif self._values is None and not isinstance(data, Iterator):
-            yield data, None
-        elif hasattr(data, "index") and hasattr(data, "iloc"):  # pandas
-            yield data.index, data
-        else:
-            for batch in data if isinstance(data, Iterable) else [None]:
-                if not (
-                    isinstance(batch, Mapping) or self._values is None or (isinstance(batch, tuple) and len(batch) == 2)
-                ):
-                    raise InvalidTypeError(
-                        "the contents must be a tuple (keys, values), a mapping, or an iterable of such batches; "
-                        f"got a {type(data).__name__} of something else."
-                    )
-                yield from self._batches(batch)
 
     def save(self, path: "Path") -> None:
         """Write the entries, settings and id counter to a file that `numpy.load` can open too.
