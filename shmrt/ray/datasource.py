@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import ray
@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 
 from shmrt.datasets.dataset import LMDBDataset
 from shmrt.datasets.files import AnyPath
-from shmrt.datasets.index import Index, build_index
 from shmrt.datasets.keys import Key
-from shmrt.datasets.positions import Positions
-from shmrt.datasets.tree import Tree
-from shmrt.errors import DatasetChangedError, InvalidArgumentError
+from shmrt.datasets.outlines import Outline, outlines, positions_in
+from shmrt.errors import InvalidArgumentError
 from shmrt.extras import require
 
 pa = require("pyarrow", extra="ray")
@@ -23,15 +21,6 @@ data = require("ray.data", extra="ray")
 
 BLOCK_BYTES = 32 << 20
 BLOCK_RECORDS = 1 << 18
-
-
-class _File(NamedTuple):
-    path: str
-    db: bytes | None
-    stamp: bytes  # tells one committed state of the file from another, on any host
-    records: int
-    size: int
-    words: Any  # the position index, in Ray's object store, so that no task has to scan the file
 
 
 def read_lmdb(source: LMDBDataset | AnyPath | Iterable[AnyPath], db: Key | None = None, **options: Any) -> Any:
@@ -57,46 +46,34 @@ class LMDBDatasource(data.Datasource):  # type: ignore[name-defined]
             raise InvalidArgumentError("db= is for paths. An LMDBDataset has chosen its sub-database already.")
 
     def estimate_inmemory_data_size(self) -> int:
-        return sum(file.size for file in self._files)
+        return sum(_size(file) for file, _ in self._files)
 
-    def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_: Any) -> list[Any]:
+    def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_options: Any) -> list[Any]:
         total, tasks = self.estimate_inmemory_data_size(), []
-        for file in self._files:
-            count = min(math.ceil(parallelism * file.size / max(total, 1)), file.records)
+        for file, words in self._files:
+            count = min(math.ceil(parallelism * _size(file) / max(total, 1)), file.records)
             for number in range(count):
                 wanted = range(file.records * number // count, file.records * (number + 1) // count)
                 wanted = wanted[:per_task_row_limit]
-                size = file.size * len(wanted) // file.records
+                size = _size(file) * len(wanted) // file.records
                 metadata = data.block.BlockMetadata(
                     num_rows=len(wanted), size_bytes=size, input_files=[file.path], exec_stats=None
                 )
-                tasks.append(data.ReadTask(partial(_read, file, wanted), metadata))
+                tasks.append(data.ReadTask(partial(_read, file, words, wanted), metadata))
         return tasks
 
 
-def _describe(dataset: LMDBDataset) -> list[_File]:
-    opened, files = dataset._contents.open(), []
-    for tree, dense in zip(opened.trees, opened.dense, strict=True):
-        words = np.concatenate([chunk.ravel() for chunk in build_index([tree], [dense])])
-        index = Index(words, 1)
-        size = index.totals.key_bytes + index.totals.value_bytes + 16 * index.records
-        files.append(_File(tree.snapshot.path, dataset.db, _stamp(tree), index.records, size, ray.put(words)))
-    return files
+def _describe(dataset: LMDBDataset) -> list[tuple[Outline, Any]]:
+    """The indexes go into Ray's object store, so that no task has to scan a file."""
+    return [(file, ray.put(words)) for file, words in outlines(dataset)]
 
 
-def _stamp(tree: Tree) -> bytes:
-    return tree.snapshot.meta.stamp
+def _size(file: Outline) -> int:
+    return file.size + 16 * file.records  # with Arrow's offsets
 
 
-def _read(file: _File, wanted: range) -> Iterator[Any]:
-    with LMDBDataset(file.path, file.db) as dataset:
-        trees = dataset._contents.open().trees
-        if _stamp(trees[0]) != file.stamp:
-            raise DatasetChangedError(
-                f"{file.path!r} on this node is not as it was when the dataset was opened. Read it anew once its "
-                "writer has finished and every node has the same copy."
-            )
-        positions = Positions(trees, Index(ray.get(file.words), 1))
+def _read(file: Outline, words: Any, wanted: range) -> Iterator[Any]:
+    with positions_in(file, ray.get(words)) as positions:
         while wanted:
             ends = np.cumsum(positions.sizes(wanted[:BLOCK_RECORDS]), axis=0)
             count = max(int(np.searchsorted(ends.sum(axis=1), BLOCK_BYTES)), 1)
