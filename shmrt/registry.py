@@ -1,11 +1,12 @@
 """Attaching to a resource of any kind by its name alone."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from shmrt.errors import ResourceMismatchError
+from shmrt.errors import ResourceMismatchError, ShmrtError
 from shmrt.memory.resource import Resource
-from shmrt.memory.segment import Segment
+from shmrt.memory.segment import Segment, StillBuilding
 from shmrt.memory.waiting import deadline_after
 
 # The module that defines the class of each kind.
@@ -27,5 +28,20 @@ def attach(shared_name: str, container: str = "", timeout: float | None = 0, rea
     if kind not in _KINDS:
         segment.release()
         raise ResourceMismatchError(f"{segment.header.label} is of a kind that cannot be attached to by name.")
-    cls: type[Resource] = getattr(import_module(_KINDS[kind]), kind)
+    return _handle(segment, readonly)
+
+
+def counters(segment_name: str) -> dict[str, Any]:
+    """What `stats()` has beyond a row of `resources()`. Empty for a kind that has no counters, or if it has gone."""
+    with suppress(ShmrtError, StillBuilding):
+        if segment := Segment.open(segment_name, segment_name):
+            if segment.header.kind in _KINDS:
+                with _handle(segment, readonly=True) as handle:
+                    return handle._stats()
+            segment.release()
+    return {}
+
+
+def _handle(segment: Segment, readonly: bool) -> Resource:
+    cls: type[Resource] = getattr(import_module(_KINDS[segment.header.kind]), segment.header.kind)
     return cls._from_segment(segment, readonly)

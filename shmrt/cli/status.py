@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import shmrt
+from shmrt import registry
 from shmrt.cli import naming, output
 from shmrt.cli.output import counted, size
-from shmrt.errors import ShmrtError
 from shmrt.memory.inventory import ResourceInfo, survey
-from shmrt.memory.segment import Segment, StillBuilding
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -33,16 +32,17 @@ def of_all(container: str | None = None) -> list[Facts]:
     """Every resource, in one container or in all, and then the segments that nothing can use."""
     rows = [row for row in _surveyed() if container in (None, row["container"])]
     rows.sort(key=lambda row: (row["state"] != "live", row["container"] or "", not row["shared_name"], name_of(row)))
-    classes = [_class_of(row) for row in rows]  # here, so that no two threads import at once
+    for kind in {row["kind"] for row in rows if row["state"] == "live"}:
+        getattr(shmrt, kind, None)  # here, so that no two threads import at once
     with ThreadPoolExecutor(_PROBES) as probes:
-        return list(probes.map(_with_counters, rows, classes))
+        return list(probes.map(_with_counters, rows))
 
 
 def of_one(name: str, container: str) -> Facts:
     segment = naming.segment_of(name, container)
     for row in _surveyed():
         if row["segment"] == segment:
-            return _with_counters(row, _class_of(row))
+            return _with_counters(row)
     raise naming.not_found(name, container)
 
 
@@ -55,17 +55,8 @@ def _surveyed() -> Iterator[Facts]:
                 yield dict.fromkeys(ResourceInfo._fields) | {"segment": row, "processes": [], "state": state}
 
 
-def _class_of(row: Facts) -> Any:
-    """None for what has no counters to ask for, such as the index of an LMDB."""
-    return getattr(shmrt, row["kind"], None) if row["state"] == "live" else None
-
-
-def _with_counters(row: Facts, cls: Any) -> Facts:
-    counters = {}
-    with suppress(ShmrtError, StillBuilding):  # it may have gone since the survey
-        if cls and (segment := Segment.open(row["segment"], row["segment"])):
-            with cls._from_segment(segment, readonly=True) as handle:
-                counters = handle._stats()  # `stats()` would list /dev/shm again for each resource
+def _with_counters(row: Facts) -> Facts:
+    counters = registry.counters(row["segment"]) if row["state"] == "live" else {}
     entries = counters.pop("size", counters.get("entries"))
     return row | {"entries": entries} | counters
 
