@@ -13,12 +13,11 @@ import numpy as np
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.extras import require
-from shmrt.loader.arguments import check_on_error, check_state, whole
+from shmrt.loader.arguments import check_on_error, check_state, context_for, whole
 from shmrt.loader.batches import BatchMaker, SkippedSample
 from shmrt.loader.collation import Collator
 from shmrt.loader.engine import OMIT, STOP, Engine, Pass, note_skips
 from shmrt.loader.gathering import ArrayGather, Gather
-from shmrt.loader.pool import context_for
 from shmrt.loader.prefetch import PREFETCH_BYTES, Pacing
 from shmrt.loader.sampling import Plan, Progress, Request, Sampling, as_indices, generators_of
 from shmrt.loader.seeding import derive

@@ -4,7 +4,7 @@ sampling, permutation   which samples make up each batch
 seeding                 what the global generators give while a batch is made
 batches, collation      reading and stacking one batch
 gathering, streams      the same for arrays, and for iterable datasets
-pool, worker            the processes, and what happens when one dies
+pool, worker, reports   the processes, and what happens when one dies
 engine, prefetch        one pass over the data
 changes                 when the workers' copies are out of date
 loader, readers         what users call
@@ -12,7 +12,5 @@ loader, readers         what users call
 
 from shmrt.loader.batches import SkippedSample
 from shmrt.loader.collation import VariableLength, collate
-from shmrt.loader.loader import Loader
-from shmrt.loader.readers import ReaderPool
 
-__all__ = ["Loader", "ReaderPool", "SkippedSample", "VariableLength", "collate"]
+__all__ = ["SkippedSample", "VariableLength", "collate"]

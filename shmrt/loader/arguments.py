@@ -2,9 +2,14 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
+
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+
+StartMethod: TypeAlias = "str | BaseContext | None"
 
 
 def whole(name: str, value: Any, least: int | None = None) -> int:
@@ -21,6 +26,23 @@ def check_dataset(dataset: Any) -> None:
             f"a dataset needs __len__ and __getitem__, and a {type(dataset).__name__} is no dataset. Open an LMDB with "
             "LMDBDataset or LMDBSamples; for an IterableDataset, use shmrt.torch.DataLoader."
         )
+
+
+def is_one_of(dataset: Any, *names: str) -> bool:
+    """Whether its class is one of these of shmrt's or NumPy's. Goes by name, so that none needs to be imported."""
+    return type(dataset).__name__ in names and type(dataset).__module__.partition(".")[0] in ("shmrt", "numpy")
+
+
+def context_for(start_method: StartMethod) -> Any:
+    import multiprocessing
+
+    if isinstance(start_method, multiprocessing.context.BaseContext):
+        return start_method
+    methods = multiprocessing.get_all_start_methods()
+    if start_method not in (None, *methods):
+        raise InvalidArgumentError(f"start_method must be one of {methods} or a context, not {start_method!r}.")
+    # Asking for the default context would fix it, and make the user's own set_start_method fail.
+    return multiprocessing.get_context(start_method or multiprocessing.get_start_method(allow_none=True) or methods[0])
 
 
 def check_on_error(on_error: str) -> str:

@@ -3,11 +3,8 @@
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from shmrt.datasets import LMDBArrays, LMDBDataset
 from shmrt.errors import (
     DatasetChangedError,
     ResourceClosedError,
@@ -15,16 +12,18 @@ from shmrt.errors import (
     SampleTimeoutError,
     WorkerDiedError,
 )
+from shmrt.loader.arguments import is_one_of
 from shmrt.loader.collation import Collator
 from shmrt.loader.gathering import Gather
-from shmrt.loader.pool import Casualty
+from shmrt.loader.reports import NO_SAMPLE, POSITION, Casualty
 from shmrt.loader.sampling import Plan, as_indices
 from shmrt.loader.seeding import SavedGlobals, seed_globals
-from shmrt.loader.worker import NO_SAMPLE, POSITION, Desk
-from shmrt.tensor.shared_list import SharedList
+
+if TYPE_CHECKING:
+    from shmrt.loader.worker import Desk
 
 # Reading these runs none of the user's code, so it needs no seeding.
-_PLAIN_DATASETS = (np.ndarray, np.memmap, list, tuple, range, LMDBArrays, LMDBDataset, SharedList)
+_PLAIN_DATASETS = ("ndarray", "memmap", "LMDBArrays", "LMDBDataset", "SharedList", "SharedTensor", "Snapshot")
 _NOT_THE_SAMPLES_FAULT = (DatasetChangedError, ImportError, ResourceClosedError, ResourceGoneError)  # never skipped
 
 Skips = list[tuple[Any, str]]  # indices, and what was wrong with each
@@ -62,8 +61,8 @@ class BatchMaker:
         self._transform, self._collate_fn, self._collator = transform, collate_fn, collator
         self._worker_init_fn, self._single = worker_init_fn, single
         self._reads_batches = not single and bool(getattr(dataset, "__getitems__", None))
-        is_plain = transform is None and collate_fn is None and type(dataset) in _PLAIN_DATASETS
-        self._needs_seeding = seeded and not is_plain
+        is_plain = type(dataset) in (list, tuple, range) or is_one_of(dataset, *_PLAIN_DATASETS)
+        self._needs_seeding = seeded and not (is_plain and transform is None and collate_fn is None)
 
     def start(self, worker: int) -> None:
         if self._worker_init_fn is not None:
@@ -82,7 +81,7 @@ class BatchMaker:
         with SavedGlobals():
             return self._batch(as_indices(indices), [NO_SAMPLE], self._collator(), plan.seed(step))
 
-    def serve(self, desk: Desk, plan: Plan, step: int, listed: Any) -> None:
+    def serve(self, desk: "Desk", plan: Plan, step: int, listed: Any) -> None:
         indices = plan.indices(step, listed)
         if self.gather is not None and not self.skip:
             try:

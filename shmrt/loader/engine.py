@@ -5,14 +5,16 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from shmrt.errors import ResourceClosedError, WorkerError
 from shmrt.loader.batches import BatchMaker, SkippedSample
-from shmrt.loader.pool import WorkerPool
 from shmrt.loader.prefetch import Pacing, Prefetch, Raised
+from shmrt.loader.reports import BUSY_NANOSECONDS
 from shmrt.loader.sampling import Plan, Progress, Request
-from shmrt.loader.worker import BUSY_NANOSECONDS
+
+if TYPE_CHECKING:
+    from shmrt.loader.pool import WorkerPool
 
 # What a pass's `finish` returns for a result that is no batch.
 OMIT, STOP = object(), object()
@@ -50,7 +52,9 @@ class Engine:
         self.batches = 0
         self.first_batch_seconds = self.waiting_seconds = self.consumer_seconds = 0.0
 
-    def borrow_pool(self) -> WorkerPool:
+    def borrow_pool(self) -> "WorkerPool":
+        from shmrt.loader.pool import WorkerPool  # slow to import, and many loaders need no workers
+
         while self._idle:
             if (pool := self._idle.pop()).is_usable:  # not in a forked child, which needs workers of its own
                 return pool
@@ -58,7 +62,7 @@ class Engine:
         self._pools.add(pool)
         return pool
 
-    def return_pool(self, pool: WorkerPool, reusable: bool) -> None:
+    def return_pool(self, pool: "WorkerPool", reusable: bool) -> None:
         if not pool.is_usable:
             return
         if reusable and self._persistent and not self._idle:
@@ -113,7 +117,7 @@ class Pass:
     `finish(step, result)` turns each result into the batch to yield, `OMIT` or `STOP`.
     """
 
-    _pool: WorkerPool | None = None
+    _pool: "WorkerPool | None" = None
 
     def __init__(
         self,

@@ -4,19 +4,19 @@ import math
 import os
 import weakref
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from shmrt.datasets import LMDBArrays
+from shmrt.loader.arguments import is_one_of
 from shmrt.loader.collation import IN_PLACE_BYTES
-from shmrt.loader.worker import Desk
 from shmrt.tensor import pytorch
 from shmrt.tensor.blank import Blank
 from shmrt.tensor.dtypes import Array
-from shmrt.tensor.shared_tensor import SharedTensor
+
+if TYPE_CHECKING:
+    from shmrt.loader.worker import Desk
 
 _BYTES_PER_THREAD = 2**20  # less is copied before a thread has woken
 _HEAD_START_BYTES = 2**20  # the caller's extra share, so that it finishes last and need not be woken in turn
@@ -30,7 +30,7 @@ class Gather(Protocol):
 
     def read(self, indices: Any) -> Any: ...
 
-    def publish(self, desk: Desk, indices: Any) -> None: ...
+    def publish(self, desk: "Desk", indices: Any) -> None: ...
 
 
 class ArrayGather:
@@ -38,18 +38,19 @@ class ArrayGather:
 
     def __init__(self, source: Any, tensor: bool = False) -> None:
         self._source, self._tensor = source, tensor
-        self._shape = source.shape if type(source) is LMDBArrays else source.shape[1:]
+        self._is_lmdb = is_one_of(source, "LMDBArrays")
+        self._shape = source.shape if self._is_lmdb else source.shape[1:]
         self.row_bytes = math.prod(self._shape) * source.dtype.itemsize
 
     @staticmethod
     def suits(dataset: Any) -> bool:
-        return type(dataset) in (np.ndarray, np.memmap, LMDBArrays, SharedTensor) and dataset.dtype.kind not in "OT"
+        return is_one_of(dataset, "ndarray", "memmap", "LMDBArrays", "SharedTensor") and dataset.dtype.kind not in "OT"
 
     def read(self, indices: Any) -> Any:
         rows = self._rows(indices, None)
         return pytorch.from_array(rows) if self._tensor else rows
 
-    def publish(self, desk: Desk, indices: Any) -> None:
+    def publish(self, desk: "Desk", indices: Any) -> None:
         if len(indices) * self.row_bytes < IN_PLACE_BYTES:
             desk.put(self.read(indices))
             return
@@ -57,7 +58,7 @@ class ArrayGather:
             self._rows(indices, pytorch.to_array(out) if self._tensor else out)
 
     def _rows(self, indices: Any, out: Array | None) -> Array:
-        if type(self._source) is LMDBArrays:
+        if self._is_lmdb:
             return self._source.read_batch(indices, out)
         source, indices = np.asarray(self._source), np.asarray(indices)
         if not indices.size:
@@ -83,13 +84,15 @@ class ThreadedGather(ArrayGather):
     def __init__(self, source: Any, cores: int) -> None:
         super().__init__(source)
         self._threads = min(cores, _MOST_THREADS)
-        self._helpers: dict[int, ThreadPoolExecutor] = {}  # by process, since threads do not survive a fork
+        self._helpers: dict[int, Any] = {}  # by process, since threads do not survive a fork
         self._spare: deque[Array] = deque(maxlen=2)  # the memory of batches that have been dropped
 
     def read(self, indices: Any) -> Any:
         if (shares := min(self._threads, len(indices) * self.row_bytes // _BYTES_PER_THREAD, len(indices))) < 2:
             return self._rows(indices, None)
         if os.getpid() not in self._helpers:
+            from concurrent.futures import ThreadPoolExecutor
+
             self._helpers = {os.getpid(): ThreadPoolExecutor(self._threads - 1, "shmrt-gather")}
         out = self._allocate(len(indices))
         lead = min(_HEAD_START_BYTES // self.row_bytes, len(indices) - shares)

@@ -1,24 +1,21 @@
 """The data loader: its arguments, its epochs and its saved state."""
 
 import dataclasses
-import multiprocessing
 import numbers
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
-from multiprocessing.context import BaseContext
 from typing import Any, Literal, Self
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.extras import require
-from shmrt.loader.arguments import check_dataset, check_on_error, check_state, whole
+from shmrt.loader.arguments import StartMethod, check_dataset, check_on_error, check_state, context_for, whole
 from shmrt.loader.batches import BatchMaker, SkippedSample
 from shmrt.loader.changes import Likeness
 from shmrt.loader.collation import Collator
+from shmrt.loader.cores import default_workers, usable_cores
 from shmrt.loader.engine import Engine, Pass, note_skips
 from shmrt.loader.gathering import ArrayGather, ThreadedGather
-from shmrt.loader.pool import context_for, default_workers, usable_cores
 from shmrt.loader.prefetch import PREFETCH_BYTES, Pacing
 from shmrt.loader.sampling import (
     Batching,
@@ -33,7 +30,7 @@ from shmrt.loader.sampling import (
     generators_of,
     in_batches,
 )
-from shmrt.loader.seeding import derive
+from shmrt.loader.seeding import derive, random_key
 
 STATE_VERSION = 1
 _INLINE_BYTES = 2**24  # a cached batch of up to this size is gathered in under a millisecond, and needs no workers
@@ -98,7 +95,7 @@ class Loader:
         prefetch_factor: int = 2,
         prefetch_bytes: int = PREFETCH_BYTES,
         persistent_workers: bool = True,
-        start_method: str | BaseContext | None = None,
+        start_method: StartMethod = None,
         worker_init_fn: Callable[[int], object] | None = None,
     ) -> None:
         check_dataset(dataset)
@@ -114,7 +111,7 @@ class Loader:
         self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
         self.batch_size = None if batch_size is None else whole("batch_size", batch_size, 1)
         self.rank, self.world_size = _ranks(rank, world_size)
-        self.seed = secrets.randbits(63) if seed is None else whole("seed", seed)
+        self.seed = random_key() if seed is None else whole("seed", seed)
         block = int(bool(shuffle)) if shuffle_block is None else min(whole("shuffle_block", shuffle_block, 1), 2**48)
         self._batching = Batching(
             len(dataset), self.batch_size or 1, block, bool(drop_last), self.rank, self.world_size
@@ -166,6 +163,8 @@ class Loader:
         self._announced = 0  # the epoch that the sampler was last told
 
     def _choose_workers(self) -> int:
+        import multiprocessing
+
         if multiprocessing.current_process().daemon:  # it may have no children
             return 0
         return default_workers() if self._sampler is not None else max(1, min(default_workers(), len(self)))

@@ -17,11 +17,8 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any
 
 from shmrt.errors import (
@@ -34,7 +31,8 @@ from shmrt.errors import (
     WorkerDiedError,
 )
 from shmrt.loader import worker as child
-from shmrt.loader.worker import IDLE, NO_SAMPLE, POSITION, ROUND, ROUND_SHIFT, SERVED, STARTING, TICKET, Job
+from shmrt.loader.reports import IDLE, NO_SAMPLE, POSITION, ROUND, SERVED, STARTING, TICKET, Casualty
+from shmrt.loader.worker import Job
 from shmrt.staging.map import OrderedStagingMap
 
 DEATHS_PER_SAMPLE = 4  # fewer might be chance, such as the kernel's choice when memory runs out
@@ -42,7 +40,7 @@ DEATHS_ELSEWHERE = 16  # while starting or between samples, where a kill is more
 _POLL_SECONDS = 0.02  # how often a wait looks at the workers
 _START_SECONDS = 120.0  # what a start may take, on top of the timeout
 _EXIT_SECONDS = 0.25  # what a closing pool gives busy workers
-_MOST_WORKERS = 16  # unless the user asks for more
+_ROUND_SHIFT = 40  # a ticket is the round, shifted by this, plus the request's number
 _CLOSED = "the workers have been closed."
 
 # Only the parent may hold the writing end of a lifeline. The lock keeps a fork from finding one that is not listed.
@@ -60,41 +58,6 @@ def _drop_lifelines() -> None:
 os.register_at_fork(
     before=lambda: _forking.acquire(), after_in_parent=lambda: _forking.release(), after_in_child=_drop_lifelines
 )
-
-
-def usable_cores() -> int:
-    """This process's share of the cores: its affinity and its container's quota, split among torchrun's local ranks."""
-    cores = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # no such hierarchy, or a quota of "max"
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            cores = min(cores, -(-quota // period)) if quota > 0 else cores
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-def default_workers() -> int:
-    """One for each core, less one for the consumer where there are cores to spare."""
-    cores = usable_cores()
-    return min(cores if cores <= 2 else cores - 1, _MOST_WORKERS)
-
-
-def context_for(start_method: str | BaseContext | None) -> Any:
-    if isinstance(start_method, BaseContext):
-        return start_method
-    methods = multiprocessing.get_all_start_methods()
-    if start_method not in (None, *methods):
-        raise InvalidArgumentError(f"start_method must be one of {methods} or a context, not {start_method!r}.")
-    # Asking for the default context would fix it, and make the user's own set_start_method fail.
-    return multiprocessing.get_context(start_method or multiprocessing.get_start_method(allow_none=True) or methods[0])
-
-
-@dataclass
-class Casualty:
-    """Stands for the result of a request that keeps killing workers, or that stalled one."""
-
-    position: int  # of the sample in its batch, or NO_SAMPLE
-    stalled: bool
-    account: str  # completes a sentence whose subject is the sample
 
 
 class _Parcel:
@@ -168,7 +131,7 @@ class WorkerPool:
         self._pending: dict[int, tuple[_Worker, Any, Any]] = {}  # by number: worker, context and request
         self._settled: dict[int, Any] = {}  # by number: results that a death brought to light
         self._deaths: dict[int, list[int]] = {}  # by number: the positions at which workers died
-        self._task_keys = itertools.count(1, 2**ROUND_SHIFT)
+        self._task_keys = itertools.count(1, 2**_ROUND_SHIFT)
         self._next_look = 0.0
         self._replacing = threading.RLock()
         self._tasks, self._results = OrderedStagingMap(backing="memfd"), OrderedStagingMap(backing="memfd")
@@ -273,7 +236,7 @@ class WorkerPool:
 
     def next_round(self) -> None:
         """Forget every request, so that numbers can be used again. Workers pass over what they have not begun."""
-        self._first += 1 << ROUND_SHIFT
+        self._first += 1 << _ROUND_SHIFT
         for worker in self._workers:
             worker.board[ROUND] = self._first
         for book in (self._pending, self._settled, self._deaths):
@@ -347,7 +310,7 @@ class WorkerPool:
 
     def _restart(self, worker: _Worker) -> None:
         for key in self._tasks.keys():  # noqa: SIM118
-            if key >> ROUND_SHIFT == worker.next_key >> ROUND_SHIFT:
+            if key >> _ROUND_SHIFT == worker.next_key >> _ROUND_SHIFT:
                 self._tasks.take(key)
         self._start(worker)
         self.restarts += 1

@@ -4,13 +4,15 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmrt.errors import WorkerError
 from shmrt.loader.batches import Skips, blamed
-from shmrt.loader.pool import Casualty, WorkerPool
+from shmrt.loader.reports import NO_SAMPLE, REQUEST_NANOSECONDS, RESULT_BYTES, Casualty, Failure
 from shmrt.loader.sampling import Plan, Request, as_indices
-from shmrt.loader.worker import NO_SAMPLE, REQUEST_NANOSECONDS, RESULT_BYTES, Failure
+
+if TYPE_CHECKING:
+    from shmrt.loader.pool import WorkerPool
 
 PREFETCH_BYTES = 2**30
 
@@ -41,7 +43,7 @@ class Raised:
 class Prefetch:
     """Yields `(step, result)` for each request."""
 
-    def __init__(self, pool: WorkerPool, pacing: Pacing, plan: Plan, requests: Iterator[Request], skip: bool) -> None:
+    def __init__(self, pool: "WorkerPool", pacing: Pacing, plan: Plan, requests: Iterator[Request], skip: bool) -> None:
         self._pool, self._pacing, self._plan, self._requests, self._skip = pool, pacing, plan, requests, skip
         self._due: deque[int] = deque()  # the steps submitted and not yet yielded
         self._refill_at = 0  # that many due steps leave room for another run

@@ -3,22 +3,23 @@
 import itertools
 import os
 import queue
-import secrets
 import threading
 import time
 from collections.abc import Sequence
 from functools import partial
-from multiprocessing.context import BaseContext
 from typing import Any, Self
 
 from shmrt.datasets import LMDBDataset, unpack_records
 from shmrt.errors import ResourceClosedError, WaitTimeoutError
-from shmrt.loader.arguments import check_dataset, whole
+from shmrt.loader.arguments import StartMethod, check_dataset, context_for, whole
 from shmrt.loader.batches import BatchMaker, blamed
+from shmrt.loader.cores import default_workers
 from shmrt.loader.gathering import ArrayGather
-from shmrt.loader.pool import Casualty, WorkerPool, context_for, default_workers
+from shmrt.loader.pool import WorkerPool
+from shmrt.loader.reports import Casualty, Failure
 from shmrt.loader.sampling import Plan, as_indices
-from shmrt.loader.worker import Desk, Failure
+from shmrt.loader.seeding import random_key
+from shmrt.loader.worker import Desk
 from shmrt.tensor.blank import Blank
 
 
@@ -43,9 +44,7 @@ class ReaderPool:
     A caller waits while all the readers are busy. A reader that dies is replaced, and its request is served again.
     """
 
-    def __init__(
-        self, dataset: Any, num_workers: int | None = None, *, start_method: str | BaseContext | None = None
-    ) -> None:
+    def __init__(self, dataset: Any, num_workers: int | None = None, *, start_method: StartMethod = None) -> None:
         check_dataset(dataset)
         self.dataset = dataset
         self.num_workers = default_workers() if num_workers is None else whole("num_workers", num_workers, 1)
@@ -143,7 +142,7 @@ class ReaderPool:
 
 class _Crew:
     def __init__(self, pool: WorkerPool) -> None:
-        self.pool, self.plan = pool, Plan(secrets.randbits(63))
+        self.pool, self.plan = pool, Plan(random_key())
         self.free: queue.SimpleQueue[int] = queue.SimpleQueue()  # the readers that no caller is using
         for reader in range(pool.size):
             self.free.put(reader)

@@ -21,6 +21,10 @@ def derive(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
+def random_key() -> int:
+    return random.SystemRandom().getrandbits(63)
+
+
 def seed_globals(seed: int) -> None:
     """Seed all three from a key plus a batch's number.
 
@@ -72,5 +76,5 @@ def _save_numpy() -> Callable[[], None]:
 
 
 @lru_cache(maxsize=1)
-def _memory_of(generator: np.random.MT19937) -> Any:
+def _memory_of(generator: "np.random.MT19937") -> Any:
     return (ctypes.c_char * _TWISTER.size).from_address(generator.ctypes.state_address)

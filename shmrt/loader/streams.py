@@ -13,9 +13,10 @@ from typing import Any
 from shmrt.errors import WorkerDiedError
 from shmrt.loader.batches import BatchMaker
 from shmrt.loader.engine import OMIT, STOP
+from shmrt.loader.reports import MEMO, POSITION
 from shmrt.loader.sampling import Plan
 from shmrt.loader.seeding import seed_globals
-from shmrt.loader.worker import MEMO, POSITION, Desk
+from shmrt.loader.worker import Desk
 from shmrt.tensor.nest import flatten
 
 # A worker's trail is how many batches it has made in the pass, shifted by 32 bits, and a checksum of them.

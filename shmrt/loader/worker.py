@@ -1,9 +1,4 @@
-"""What runs inside a worker process.
-
-Each worker has a board: a few shared integers that outlive it, so that its parent can tell what it was doing when it
-died or stalled. The parent writes `ROUND`; the worker writes the rest. Only a dead worker's board must be exact, and
-by then the kernel has ordered the stores. The rest are estimates, so no access needs an ordering.
-"""
+"""What runs inside a worker process."""
 
 import contextlib
 import ctypes
@@ -16,34 +11,31 @@ import pickle
 import signal
 import sys
 import time
-import traceback
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any, Protocol
 
+import numpy.random  # noqa: F401  (once, rather than in each forked worker)
 import threadpoolctl
 
-from shmrt.errors import PeerDiedError, StagingAbortedError, WorkerError
+from shmrt.errors import PeerDiedError, StagingAbortedError
+from shmrt.loader.reports import (
+    BUSY_NANOSECONDS,
+    CELLS,
+    IDLE,
+    NO_SAMPLE,
+    POSITION,
+    REQUEST_NANOSECONDS,
+    RESULT_BYTES,
+    ROUND,
+    SERVED,
+    TICKET,
+    Failure,
+)
 from shmrt.staging.map import OrderedStagingMap
 from shmrt.tensor.nest import flatten
-
-# The cells of a board.
-POSITION = 0  # the sample in hand, as a position in its batch, or NO_SAMPLE
-TICKET = 1  # the request in hand, or STARTING or IDLE
-SERVED = 2  # requests that this process has finished or passed over
-BUSY_NANOSECONDS = 3
-REQUEST_NANOSECONDS = 4  # what a request has lately taken
-RESULT_BYTES = 5  # what a result has lately weighed
-MEMO = 6  # this and the next two are the job's own, for its successor
-ROUND = 16  # requests of earlier rounds are no longer wanted; in a cache line of its own
-_CELLS = 32
-
-NO_SAMPLE = -1
-STARTING, IDLE = -2, -1
-ROUND_SHIFT = 40  # a ticket is the round, shifted by this, plus the request's number
 
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so harmless to a worker that is still starting
 
@@ -56,14 +48,14 @@ class Boards:
     """The boards of a pool's workers, in memory that has no name. It can be an argument of a new process."""
 
     def __init__(self, workers: int, inherited: Any = None) -> None:
-        self._workers, size = workers, workers * _CELLS * 8
+        self._workers, size = workers, workers * CELLS * 8
         self._descriptor = os.memfd_create("shmrt-boards") if inherited is None else inherited.detach()
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, size)
         self._cells = memoryview(mmap.mmap(self._descriptor, size)).cast("q")
 
     def __getitem__(self, worker: int) -> memoryview:
-        return self._cells[worker * _CELLS : (worker + 1) * _CELLS]
+        return self._cells[worker * CELLS : (worker + 1) * CELLS]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Boards, (self._workers, DupFd(self._descriptor))
@@ -103,53 +95,6 @@ class Desk:
         if self._until_weighing < 0:
             self._until_weighing = _WEIGH_EVERY
             self.board[RESULT_BYTES] = max(flatten(result)[2], self.board[RESULT_BYTES] * 7 // 8, 1)
-
-
-class WorkerTraceback(Exception):
-    """The cause of an exception that was raised in a worker: its traceback there, as text."""
-
-
-@dataclass
-class Failure:
-    """An exception on its way to the parent, in parts, since many exceptions do not survive pickling."""
-
-    whole: bytes | None
-    parts: tuple[bytes | None, bytes | None, dict[str, bytes | None]]  # class, arguments and attributes
-    name: str
-    message: str
-    traceback: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        parts = _pickled(type(error)), _pickled(error.args), {name: _pickled(x) for name, x in vars(error).items()}
-        text = "".join(traceback.format_exception(error))
-        return cls(_pickled(error), parts, type(error).__qualname__, str(error), f"\n{text.rstrip()}")
-
-    def exception(self) -> BaseException:
-        kind, arguments, attributes = self.parts
-        error = _unpickled(self.whole)
-        if not isinstance(error, BaseException) or str(error) != self.message:
-            cls = _unpickled(kind)
-            if cls is None:
-                error = WorkerError(f"{self.name}: {self.message}")
-            else:
-                error = cls.__new__(cls)
-                error.args = _unpickled(arguments) or (self.message,)
-        vars(error).update({name: _unpickled(value) for name, value in attributes.items()})
-        error.__cause__ = WorkerTraceback(self.traceback)
-        return error
-
-
-def _pickled(value: Any) -> bytes | None:
-    with contextlib.suppress(Exception):
-        return pickle.dumps(value)
-    return None
-
-
-def _unpickled(data: bytes | None) -> Any:
-    with contextlib.suppress(Exception):
-        return data and pickle.loads(data)
-    return None
 
 
 def work(

@@ -18,7 +18,7 @@ import threadpoolctl
 
 import shmrt
 from shmrt import Loader
-from shmrt.loader.pool import default_workers
+from shmrt.loader.cores import default_workers
 from tests.loader.datasets import Blocks, Noisy, Numbers, Pids, epoch_of, flat
 from tests.support.processes import PATIENCE, in_child, run_python, small_shm
 
@@ -329,6 +329,11 @@ def test_a_loader_in_use_can_be_pickled():
         list(loader)
         with pickle.loads(pickle.dumps(loader)) as copy:
             assert epoch_of(copy) == epoch_of(loader)
+
+
+def test_loading_an_array_here_imports_neither_the_workers_nor_the_other_datasets():
+    script = "import sys, numpy, shmrt; list(shmrt.Loader(numpy.arange(9), 2, True)); print(*sys.modules)"
+    assert not {"shmrt.datasets", "shmrt.staging", "threadpoolctl"} & set(run_python(script).split())
 
 
 def test_a_closed_loader_says_so():
