@@ -24,6 +24,7 @@ from cython.cimports.shmrt.datasets.structs import (
     HOLDS_TREE,
     INTEGER_KEYS,
     LEAF_PAGE,
+    MARK,
     MAX_DEPTH,
     OVERFLOWS,
     PACKED_PAGE,
@@ -55,7 +56,7 @@ def is_intact(file: cython.pointer[File]) -> cython.bint:
     does so by overwriting T's meta page.
     """
     fence(ACQUIRE)  # keeps the caller's reads ahead of this one
-    return memcmp(file.base + file.stamp_at, file.stamp, STAMP_SIZE) == 0
+    return memcmp(file.base + file.stamp_at, file.stamp, STAMP_SIZE) == 0 and file.canary[0] == MARK
 
 
 @cython.cfunc

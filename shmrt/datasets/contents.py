@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmrt.datasets import index
-from shmrt.datasets.files import Snapshot, Version, find_data_files, memory_limit, open_data_file
+from shmrt.datasets.files import find_data_files, memory_limit
 from shmrt.datasets.pins import take_pins
 from shmrt.datasets.positions import Positions
 from shmrt.datasets.shared import LMDBIndex, share
+from shmrt.datasets.snapshots import Snapshot, Version
 from shmrt.datasets.tree import Tree
 from shmrt.errors import DatasetChangedError, ResourceClosedError, ResourceGoneError, SharedMemoryFullError
 
@@ -55,9 +56,6 @@ class Contents:
     @classmethod
     def newest(cls, settings: Settings) -> Self:
         paths = find_data_files(settings.filenames)
-        for path in paths if settings.lock else ():
-            with open_data_file(path):  # before py-lmdb puts a lock file beside something that is no LMDB
-                pass
         # A pin protects its own snapshot and every later one, so it is taken first.
         pins = take_pins(paths, settings.lock)
         snapshots = [Snapshot(path, settings.readahead, pin) for path, pin in zip(paths, pins, strict=True)]

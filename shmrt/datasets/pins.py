@@ -19,6 +19,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from shmrt.datasets.files import open_data_file
 from shmrt.errors import DatasetLockError
 
 AUTOMATIC_PINS = 64  # files in one process
@@ -123,6 +124,8 @@ def take_pins(paths: list[str], lock: bool | None) -> list[Pin | None]:
 def _required_pin(path: str) -> Pin:
     import lmdb
 
+    with open_data_file(path):  # py-lmdb would put a lock file beside what is no LMDB, or crash on what is cut short
+        pass
     try:
         return Pin(path)
     except (lmdb.Error, OSError) as error:

@@ -18,6 +18,7 @@ from cython.cimports.posix.resource import RUSAGE_SELF, getrusage, rusage
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 from cython.cimports.shmrt.datasets.batch import Batch, from_start, new_batch
 from cython.cimports.shmrt.datasets.btree import fetch, find_node, is_intact, read_record
+from cython.cimports.shmrt.datasets.mapping import catch_bus_errors
 from cython.cimports.shmrt.datasets.structs import File, Found, Record, Run
 from cython.cimports.shmrt.datasets.tree import Tree, copy_out, new_pair
 from cython.cimports.shmrt.memory.libc import prefetch
@@ -215,6 +216,7 @@ class Positions:
                 self.ask_for(found[at].file, record.value, record.value_size)
             elif at < GROUP:
                 prefetch(found[at].file.base + found[at].file.stamp_at)
+                prefetch(found[at].file.canary)
                 if record.value_size <= 256:  # larger ones are prefetched shortly before their turn
                     prefetch_value(found + at)
         return cython.NULL
@@ -223,6 +225,7 @@ class Positions:
     def begin(self, indices: object, values: cython.bint) -> Batch:
         """Find the records at `indices`. `values` says that their values are about to be read."""
         batch: Batch = new_batch(indices, self.count)
+        catch_bus_errors()
         batch.started = nanoseconds()
         found: cython.pointer[Found] = batch.found
         count: cython.Py_ssize_t = batch.count
@@ -268,6 +271,7 @@ class Positions:
         """The pair at one position, or its value alone."""
         found = cython.declare(Found)
         found.position = from_start(index, self.count)
+        catch_bus_errors()
         one: cython.pointer[Found] = cython.address(found)
         # A lone read has nothing to overlap with, so the kernel's readahead is the only help there is.
         ahead: cython.bint = self._roomy or found.position == self._next_position

@@ -30,9 +30,23 @@ cdef enum:
     TREE_SIZE = 48
     TREE_ROOT_AT = 40
 
+    # The parts of a `FileMapping`, and what its canary holds.
+    CANARY = 0
+    SCATTERED = 1
+    SEQUENTIAL = 2
+    RANGES = 3
+    MARK = 0x5AFE71DE
+
+cdef struct Ranges:
+    void* starts[RANGES]
+    uint64_t sizes[RANGES]  # 0 where nothing is mapped
+    Ranges* next
+    Ranges* next_unused
+
 # One tree of one snapshot, seen through one mapping.
 cdef struct File:
     uint8_t* base
+    uint64_t* canary
     uint64_t size
     uint64_t page_size
     uint64_t page_count

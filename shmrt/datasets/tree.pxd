@@ -5,7 +5,7 @@ from shmrt.datasets.structs cimport File
 cdef class Tree:
     cdef File scattered
     cdef File sequential
-    cdef object _mappings
+    cdef object _mapping
     cdef readonly object snapshot
     cdef public bint roomy  # the whole dataset fits in memory, so whatever is read ahead stays until it is needed
 

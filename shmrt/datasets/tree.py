@@ -11,10 +11,8 @@ import cython
 import numpy as np
 from cython.cimports.cpython.bytes import PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cython.cimports.cpython.exc import PyErr_CheckSignals
-from cython.cimports.libc.errno import errno
 from cython.cimports.libc.stdint import INT32_MAX, UINT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcmp, memcpy, strerror
-from cython.cimports.posix.mman import MADV_RANDOM, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap, munmap
+from cython.cimports.libc.string import memcmp, memcpy
 from cython.cimports.shmrt.datasets.btree import (
     fetch,
     guess_next_leaf,
@@ -24,9 +22,11 @@ from cython.cimports.shmrt.datasets.btree import (
     read_record,
     start_walk,
 )
+from cython.cimports.shmrt.datasets.mapping import FileMapping, catch_bus_errors
 from cython.cimports.shmrt.datasets.structs import (
     DAMAGED,
     INTEGER_KEYS,
+    MARK,
     REVERSED_KEYS,
     STAMP_SIZE,
     File,
@@ -65,39 +65,15 @@ def new_pair(key: bytes, value: bytes) -> tuple:  # type: ignore[type-arg]
 
 @cython.final
 @cython.cclass
-class FileMapping:
-    """A whole file, read-only. Unlike `mmap.mmap`, it keeps no descriptor."""
-
-    base: cython.pointer[uint8_t]
-    size: uint64_t
-
-    def __init__(self, descriptor: cython.int, size: uint64_t, readahead: cython.bint) -> None:
-        address: cython.p_void = mmap(cython.NULL, size, PROT_READ, MAP_SHARED, descriptor, 0)
-        if address == MAP_FAILED:
-            code: cython.int = errno
-            raise OSError(code, strerror(code).decode())
-        self.base, self.size = cython.cast(cython.pointer[uint8_t], address), size
-        if not readahead:
-            madvise(address, size, MADV_RANDOM)
-
-    def __dealloc__(self) -> None:
-        if self.base:
-            munmap(self.base, self.size)
-
-
-@cython.final
-@cython.cclass
 class Tree:
-    """The tree at page `root` of a `Snapshot`. The kernel's readahead is set per mapping, so there are two."""
+    """The tree at page `root` of a `Snapshot`, through each view of its mapping."""
 
     def __init__(self, snapshot: Any, root: uint64_t, flags: uint32_t) -> None:
-        scattered: FileMapping
-        sequential: FileMapping
-        self.snapshot = snapshot
-        self._mappings = scattered, sequential = snapshot.mappings
+        mapping: FileMapping = snapshot.mapping
+        self.snapshot, self._mapping = snapshot, mapping
         meta = snapshot.meta
         file = cython.declare(File)
-        file.base, file.size = scattered.base, scattered.size
+        file.base, file.canary, file.size = mapping.scattered, mapping.canary, snapshot.size
         file.page_size, file.header_size = meta.page_size, meta.header_size
         file.page_count = file.size // file.page_size
         file.origin, file.key_padding = (meta.header_size, 1) if meta.version == 3 else (0, 0)
@@ -105,14 +81,17 @@ class Tree:
         file.stamp_at = meta.stamp_at
         memcpy(file.stamp, PyBytes_AS_STRING(meta.stamp), STAMP_SIZE)
         self.scattered = self.sequential = file
-        self.sequential.base = sequential.base
+        self.sequential.base = mapping.sequential
 
     @cython.cfunc
     @cython.exceptval(-1, check=False)
     def vouch(self, readable: cython.bint) -> cython.int:
         """Raise unless what was just read is the snapshot's. A writer's work looks like damage, so it comes first."""
         if not is_intact(cython.address(self.scattered)):
-            self.snapshot.require_pin(newest_commit(cython.address(self.scattered)))
+            newest: uint64_t = newest_commit(cython.address(self.scattered))
+            if self.scattered.canary[0] != MARK:
+                raise self.snapshot.overwritten()
+            self.snapshot.require_pin(newest)
         if not readable:
             raise self.snapshot.damage()
         return 0
@@ -124,6 +103,7 @@ class Tree:
         record = cython.declare(Record)
         file: cython.pointer[File] = cython.address(self.sequential) if self.roomy else cython.address(self.scattered)
         size: uint64_t = len(key)
+        catch_bus_errors()
         walk.names, walk.fetch_children = names, False
         start_walk(file, cython.address(walk), key, size)
         count: int32_t = next_run(file, cython.address(walk), 1, cython.address(run))
@@ -154,6 +134,7 @@ class Tree:
         value_bytes: int64_t = 0
         smallest: uint32_t = UINT32_MAX
         largest: uint32_t = 0
+        catch_bus_errors()
         walk.names, walk.fetch_children = False, not dense
         start_walk(file, cython.address(walk), cython.NULL, 0)
         chunks = []
@@ -226,6 +207,7 @@ class Cursor:
         self._exact = exact
         self._together = exact or not self._file.tree_flags & (REVERSED_KEYS | INTEGER_KEYS)
         self._walk.names, self._walk.fetch_children = names, not dense and not prefix
+        catch_bus_errors()
         start_walk(self._file, cython.address(self._walk), prefix, len(prefix) if self._together else 0)
 
     def __iter__(self) -> "Cursor":
