@@ -48,9 +48,9 @@ from cython.cimports.shmrt.memory.libc import (
     load,
     store,
 )
-from cython.cimports.shmrt.memory.liveness import Attachment, LeaseToken, is_alive
+from cython.cimports.shmrt.memory.liveness import Attachment, LeaseToken, is_alive, serial_of
 from cython.cimports.shmrt.memory.lock import acquire, await_release, init_lock, release, try_acquire
-from cython.cimports.shmrt.memory.mapping import Mapping, give_back, reserve_pages
+from cython.cimports.shmrt.memory.mapping import Mapping, give_back, reserve_pages, round_up
 from cython.cimports.shmrt.memory.waiting import now
 
 from shmrt.errors import SharedMemoryFullError
@@ -70,7 +70,7 @@ def format_heap(base: cython.p_char, heap_at: uint64_t, bottom: uint64_t, size: 
     heap = cython.cast(cython.pointer[Heap], base + heap_at)
     init_lock(cython.address(heap.lock))
     init_lock(cython.address(heap.growth))
-    heap.bottom = heap.top = _round_up(bottom, LINE)
+    heap.bottom = heap.top = round_up(bottom, LINE)
     heap.size = size
 
 
@@ -266,7 +266,7 @@ class Arena:
     @cython.exceptval(check=False)
     def lives(self, token: uint64_t) -> cython.bint:
         """Whether the token was alive at some time since `forget_probes`. 0 is dead."""
-        memo: cython.pointer[uint64_t] = self.probed + (token >> 22) % 64
+        memo: cython.pointer[uint64_t] = self.probed + serial_of(token) % 64
         if token and memo[0] >> 1 != token:
             memo[0] = token << 1 | is_alive(cython.address(self.attachment.identity), token)
         return token != 0 and memo[0] & 1
@@ -311,7 +311,7 @@ class Arena:
         me = cython.address(self.attachment.identity)
         if _may_resize(self.heap, me.fd, try_acquire(cython.address(self.heap.growth), me)):
             old: uint64_t = self.heap.size
-            new: uint64_t = _round_up(self.heap.top + 1, LARGE_STEP)
+            new: uint64_t = round_up(self.heap.top + 1, LARGE_STEP)
             if new < self.limit:
                 self.limit = new
                 store(cython.address(self.heap.size), new, RELAXED)
@@ -336,7 +336,7 @@ class Arena:
         while True:
             target: uint64_t = max(needed, current + extra)
             try:
-                return self._grow(_round_up(target, LARGE_STEP if extra >= SMALL_STEP * 4 else SMALL_STEP), deadline)
+                return self._grow(round_up(target, LARGE_STEP if extra >= SMALL_STEP * 4 else SMALL_STEP), deadline)
             except SharedMemoryFullError:
                 if not extra:
                     raise
@@ -442,13 +442,6 @@ def _end_if_dead(arena: Arena, slot: cython.pointer[uint64_t]) -> cython.void:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _round_up(size: uint64_t, unit: uint64_t) -> uint64_t:
-    return (size + unit - 1) & ~(unit - 1)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
 def _class_shift(size: uint64_t) -> cython.int:
     """Classes are 2**shift bytes apart: sixteen to each doubling, so rounding up wastes 6% at most."""
     return max(6, 59 - leading_zeros(size))
@@ -458,7 +451,7 @@ def _class_shift(size: uint64_t) -> cython.int:
 @cython.inline
 @cython.exceptval(check=False)
 def _class_size(size: uint64_t) -> uint64_t:
-    return _round_up(size, cython.cast(uint64_t, 1) << _class_shift(size))
+    return round_up(size, cython.cast(uint64_t, 1) << _class_shift(size))
 
 
 @cython.cfunc

@@ -19,7 +19,7 @@ cdef struct Identity:
 cdef struct Lock:
     uint64_t owner
     uint64_t has_sleepers
-    uint64_t spare[2]  # for the guarded structure's hottest words
+    uint64_t padding[2]
     sem_t wakeup
 
 

@@ -36,4 +36,5 @@ cdef class Attachment(Description):
     cdef LeaseToken new_lease_token(self)
 
 
+cdef uint64_t serial_of(uint64_t token) noexcept nogil
 cdef bint is_alive(Identity *me, uint64_t token) noexcept nogil

@@ -199,6 +199,14 @@ def find_lock(fd: cython.int, start: cython.long, length: cython.long = 1) -> in
     return None if probe.l_type == F_UNLCK else max(probe.l_start, start)
 
 
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def serial_of(token: uint64_t) -> uint64_t:
+    """Tokens drawn one after another have consecutive serials."""
+    return token >> PID_BITS
+
+
 def process_id(token: uint64_t) -> int:
     """The id that the token's process has in its own PID namespace."""
     return token & ((1 << PID_BITS) - 1)

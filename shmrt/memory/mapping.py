@@ -38,7 +38,7 @@ class Mapping:
 
     def __init__(self, fd: cython.int, size: cython.Py_ssize_t) -> None:
         # A huge page can only be mapped at a multiple of its size, so ask for more and trim both ends.
-        length: cython.Py_ssize_t = _round_up(size, getpagesize())
+        length: cython.Py_ssize_t = round_up(size, getpagesize())
         span = cython.cast(
             cython.p_char, mmap(cython.NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         )
@@ -78,10 +78,11 @@ def give_back(fd: cython.int, start: cython.Py_ssize_t, stop: cython.Py_ssize_t)
     fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start, stop - start)
 
 
-@cython.cfunc
+@cython.ccall
 @cython.nogil
 @cython.exceptval(check=False)
-def _round_up(size: cython.Py_ssize_t, unit: cython.Py_ssize_t) -> cython.Py_ssize_t:
+def round_up(size: cython.Py_ssize_t, unit: cython.Py_ssize_t) -> cython.Py_ssize_t:
+    """To a multiple of `unit`, a power of two."""
     return (size + unit - 1) & -unit
 
 
@@ -92,7 +93,7 @@ def reserve_pages(fd: cython.int, base: cython.p_char, start: cython.Py_ssize_t,
     """Returns an errno, or 0. Collapsing a nearly empty range is the cheapest way to get zeroed huge pages."""
     first: cython.Py_ssize_t = start
     while start < stop:
-        step: cython.Py_ssize_t = min(_round_up(start + 1, HUGE_PAGE), stop) - start
+        step: cython.Py_ssize_t = min(round_up(start + 1, HUGE_PAGE), stop) - start
         if step == HUGE_PAGE and fallocate(fd, 0, start + step - 1, 1) == 0:
             madvise(base + start, step, MADV_COLLAPSE)
         if fallocate(fd, 0, start, step) == 0:

@@ -15,7 +15,7 @@ The hold is a lock on a description that forked children share, so a parent may 
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -24,7 +24,7 @@ from shmrt.memory import files, header, names
 from shmrt.memory.header import Header
 from shmrt.memory.limits import attempting, require_room
 from shmrt.memory.liveness import Attachment, Description, attached_processes, closed_attachment, share_byte
-from shmrt.memory.mapping import Mapping
+from shmrt.memory.mapping import Mapping, round_up
 
 
 class Reference(NamedTuple):
@@ -213,15 +213,16 @@ class Segment:
         """
         if (file := files.open_file(self._part_name(number))) is None:
             return False
-        Mapping(file.fileno(), stop).reserve(file.fileno(), start + -start % os.sysconf("SC_PAGE_SIZE"), stop)
+        Mapping(file.fileno(), stop).reserve(file.fileno(), round_up(start, os.sysconf("SC_PAGE_SIZE")), stop)
         return True
 
-    def remove_parts(self, doomed: Callable[[int], bool]) -> None:
-        """Remove the parts whose numbers are `doomed`. Each one's memory returns once nobody maps it."""
-        for name in names.files_starting(self._part_name("")):
-            number = name.rpartition(".")[2]
-            if number.isdigit() and doomed(int(number)):
-                files.unlink(name)
+    def part_numbers(self) -> list[int]:
+        suffixes = [name.rpartition(".")[2] for name in names.files_starting(self._part_name(""))]
+        return [int(suffix) for suffix in suffixes if suffix.isdigit()]
+
+    def remove_part(self, number: int) -> None:
+        """Its memory returns once nobody maps it."""
+        files.unlink(self._part_name(number))
 
     def _part_name(self, number: int | str) -> str:
         assert self.root is not None, "a memfd has no parts"

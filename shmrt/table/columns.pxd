@@ -2,7 +2,7 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
-from shmrt.table.layout cimport Items, Number
+from shmrt.table.layout cimport Batch, Items, Number
 
 
 @cython.final
@@ -37,4 +37,5 @@ cdef class Codec:
     cdef char *locate(self, Column column, size_t index, size_t *length) noexcept
 
 
+cdef Batch batch_of(Column keys, Column values, Column out) noexcept
 cdef bint append_record(Items *items, const char *source, size_t length) noexcept nogil

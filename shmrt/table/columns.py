@@ -42,6 +42,7 @@ from cython.cimports.shmrt.table.layout import (
     UINT16,
     UINT32,
     UINT64,
+    Batch,
     Items,
     Words,
 )
@@ -274,6 +275,17 @@ class Codec:
         record: cython.p_char = column.items.arena + (words[1] << 8 >> 8 if self.is_key else words[0])
         length[0] = cython.cast(Words, record)[0]
         return record + 8
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def batch_of(keys: Column, values: Column, out: Column) -> Batch:
+    batch = cython.declare(Batch)
+    batch.count, batch.keys = keys.count, cython.address(keys.items)
+    batch.values = cython.address(values.items) if values is not None else cython.NULL
+    batch.out = cython.address(out.items) if out is not None else cython.NULL
+    batch.found, batch.missing, batch.first_missing = cython.NULL, 0, 0
+    return batch
 
 
 _WORD = cython.declare(cnp.dtype, np.dtype(np.uint64))

@@ -8,9 +8,9 @@ import cython
 import numpy as np
 from cython.cimports import numpy as cnp
 from cython.cimports.libc.stdint import uint8_t
-from cython.cimports.shmrt.table.columns import Codec, Column
+from cython.cimports.shmrt.table.columns import Codec, Column, batch_of
 from cython.cimports.shmrt.table.layout import ADD, ASSIGN_ID, OTHER, PUT, PUT_IF_ABSENT, REMOVE, Batch, Progress
-from cython.cimports.shmrt.table.store import Store, batch_of
+from cython.cimports.shmrt.table.store import Store
 
 from shmrt.errors import (
     IntegerOverflowError,

@@ -1,7 +1,7 @@
 """How large a table's generations are, and how one follows another.
 
 Invariant: the part that a gate names is whole. Parts are made, extended, published and removed only under the
-rebuilding lock, and its holder removes every part that no gate names before it lets go.
+rebuilding lock, and its holder retires (views.py) and removes every part that no gate names.
     grow      make a part; lock the stripes; copy the entries; NAME IT IN THE GATE; unlock; remove the old part
     extend    reserve more pages for the heap; RAISE `reserved`
     replace   under the replacing lock, fill a draft as any table; NAME IT IN THE LIVE GATE; remove the old part
@@ -17,10 +17,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from shmrt.errors import CorruptDataError, InvalidArgumentError, SharedMemoryFullError
+from shmrt.errors import CorruptDataError, InvalidArgumentError, SharedMemoryFullError, SystemLimitError
+from shmrt.memory.mapping import round_up
 from shmrt.memory.segment import Segment
 from shmrt.table.schema import MOST_BUCKETS, Items
-from shmrt.table.store import GROUP_SLOTS, HEADER_BYTES, MOST_STRIPES, STRIPE_BYTES, Store, View, header_of
+from shmrt.table.store import GROUP_SLOTS, MOST_STRIPES, STRIPE_BYTES, Store
+from shmrt.table.views import HEAD_BYTES, Part, View
 
 FULLEST = 0.85  # of the slots; a higher max_load_factor gets spare ones, since probes lengthen steeply past this
 BUCKETS_A_STRIPE = 1024  # at least, so that chance fills the stripes evenly
@@ -45,11 +47,12 @@ class Keeper:
         store.format(_random_word())
         store.publish(self._create(store, self._initial_buckets, 0, _random_word()))
 
-    def open(self, store: Store, number: int) -> View | None:
+    def open(self, store: Store, number: int) -> Part | None:
         """None if that generation has been superseded meanwhile."""
         mapping = self._segment.open_part(number, 1)
         if mapping is not None:
-            if mapping.size < HEADER_BYTES or not self._is_sound(header := header_of(mapping), mapping.size):
+            header = Part(self._attachment, number, mapping).header if mapping.size >= HEAD_BYTES else None
+            if header is None or not self._is_sound(header, mapping.size):
                 # The heap may have grown between the two looks.
                 again = self._segment.open_part(number, 1)
                 if again is None or again.size != mapping.size:
@@ -62,7 +65,7 @@ class Keeper:
             if number in store.part_numbers:
                 raise self._damaged("the segment with its entries has been deleted")
             return None
-        return View(store, number, mapping)
+        return store.adopt(Part(self._attachment, number, mapping))
 
     def _is_sound(self, header: dict[str, Any], size: int) -> bool:
         plan = header["plan"]
@@ -89,11 +92,9 @@ class Keeper:
         try:
             self._rebuilding(store, lambda: self._make_room(store, view, entries, heap_bytes, is_crowded))
         except SharedMemoryFullError as error:
-            message = (
-                f"{error.strerror} A table's earlier contents stay in memory until each idle handle is used or closed."
-            )
-            if has_begun:
-                message = message.replace("Nothing was changed.", "Part of the batch has been written.")
+            if not has_begun:
+                raise
+            message = str(error.strerror).replace("Nothing was changed.", "Part of the batch has been written.")
             raise SharedMemoryFullError(error.errno, message) from None
 
     def _make_room(self, store: Store, view: View, entries: int, heap_bytes: int, is_crowded: bool) -> None:
@@ -114,7 +115,7 @@ class Keeper:
             try:
                 self._extend(view, min(_with_slack(heap_start, end - heap_start), header["span"]))
             except SharedMemoryFullError:
-                self._extend(view, _round_up(end, os.sysconf("SC_PAGE_SIZE")))
+                self._extend(view, round_up(end, os.sysconf("SC_PAGE_SIZE")))
 
     def _extend(self, view: View, size: int) -> None:
         if self._segment.extend_part(view.number, view.header["reserved"], size):
@@ -129,7 +130,7 @@ class Keeper:
             self._sweep(store)  # the keys clustered, or the heap held more than it said
             kept, salt = old.header["top"] - old.header["plan"]["heap_start"], _random_word()
 
-    def _create(self, store: Store, buckets: int, heap_bytes: int, salt: int) -> View:
+    def _create(self, store: Store, buckets: int, heap_bytes: int, salt: int) -> Part:
         plan = self._plan(store, buckets)
         if buckets > MOST_BUCKETS or plan["stripe_groups"] * store.group_bytes > LARGEST_STRIPE:
             raise InvalidArgumentError(
@@ -144,16 +145,15 @@ class Keeper:
             )
             if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
                 expected = 0
-            span = _round_up(size + max(heap_bytes, expected, 16 * MIB), 2 * MIB)
+            span = round_up(size + max(heap_bytes, expected, 16 * MIB), 2 * MIB)
         number = store.draw_part_number()
         created = self._segment.create_part(number, size)
-        view = View(store, number, created, (plan, salt, span, _checksum(plan, salt, span)))
-        if span > size:
-            if (mapping := self._segment.open_part(number, span)) is None:
-                self._segment.check()
-                raise self._damaged("a new segment was deleted at once")
-            view = View(store, number, mapping, pin=created)  # which marks the part as held, until the table is named
-        return view
+        if (mapping := self._segment.open_part(number, span) if span > size else created) is None:
+            self._segment.check()
+            raise self._damaged("a new segment was deleted at once")
+        part = Part(self._attachment, number, mapping, pin=created)  # which keeps it held until the table is named
+        part.write_header(plan, salt, span, _checksum(plan, salt, span), size)
+        return store.adopt(part, is_new=True)
 
     def _plan(self, store: Store, buckets: int) -> dict[str, int]:
         limit = int(buckets * self._load_factor)
@@ -161,13 +161,13 @@ class Keeper:
         # While a table fits the processor's cache, second probes are most of what a lookup can save, and room is cheap.
         fullest = 0.6 if buckets <= 2**18 and not store.heap_bytes_per_entry else FULLEST
         groups = math.ceil(max(buckets, limit / fullest) / GROUP_SLOTS / stripes) | 1
-        size = _round_up(HEADER_BYTES + stripes * STRIPE_BYTES, 128) + stripes * groups * store.group_bytes
+        size = round_up(HEAD_BYTES + stripes * STRIPE_BYTES, 128) + stripes * groups * store.group_bytes
         return {
             "buckets": buckets,
             "limit": limit,
             "stripe_bits": stripes.bit_length() - 1,
             "stripe_groups": groups,
-            "heap_start": _round_up(size, 256),
+            "heap_start": round_up(size, 256),
         }
 
     def replace(self, store: Store, fill: Callable[[Store], None]) -> None:
@@ -183,7 +183,7 @@ class Keeper:
                 draft.publish(self._create(draft, 1, 0, _random_word()))
 
         def finish() -> None:
-            store.publish(draft.current())
+            store.publish(draft.current().part)
             draft.publish(None)
 
         def run() -> None:
@@ -217,22 +217,21 @@ class Keeper:
     def _sweep(self, store: Store) -> None:
         if store.part_numbers[1]:  # a draft is abandoned if its lock can be had
             store.holding(REPLACING, lambda: self.store(is_draft=True).publish(None), wait=False)
-        named = store.part_numbers
-        self._segment.remove_parts(lambda number: number not in named)
+        for number in set(self._segment.part_numbers()).difference(store.part_numbers):
+            with suppress(SystemLimitError):  # with no descriptor to spare, it goes with its last mapping
+                if (mapping := self._segment.open_part(number)) and mapping.size >= HEAD_BYTES:
+                    Part(self._attachment, number, mapping).retire()
+            self._segment.remove_part(number)
 
 
 def _with_slack(heap_start: int, heap_bytes: int) -> int:
     """A part's size. Growing in place is cheap, so the steps are small; they end on huge pages once those matter."""
     size = heap_start + heap_bytes + max(min(heap_bytes, MIB // 4), heap_bytes // 32)
-    return _round_up(size, 2 * MIB if heap_bytes > 4 * MIB else os.sysconf("SC_PAGE_SIZE"))
+    return round_up(size, 2 * MIB if heap_bytes > 4 * MIB else os.sysconf("SC_PAGE_SIZE"))
 
 
 def _checksum(plan: dict[str, int], salt: int, span: int) -> int:
     return zlib.crc32(repr((sorted(plan.items()), salt, span)).encode())
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit
 
 
 def _random_word() -> int:

@@ -30,6 +30,7 @@ cdef enum Constant:
     REACH = 48          # the most groups that a probe visits
     STRIPES = 32        # at most
     ID_LOCK = 32        # its place after the stripes' locks
+    SEATS = 128         # calls and iterations under way in a part, before it is pinned
     SIZE_CLASSES = 224
     LARGEST_CHUNK = 65536
     SHORT = 15          # the longest text that a slot holds itself
@@ -62,7 +63,7 @@ cdef struct Root:
     Gate draft          # the contents that `replace` is collecting
 
 
-# In a part: the header, the stripes, the groups and the heap
+# In a part: the head, the stripes, the groups and the heap
 
 cdef struct Plan:
     uint64_t buckets
@@ -85,6 +86,19 @@ cdef struct Header:
     uint64_t ids        # the next id << 8, and 1 + the stripe in which it is being assigned, if it is
     uint64_t id_floor   # one past the largest value that was inserted rather than assigned
     uint64_t spare3[6]
+
+
+cdef struct Seat:
+    uint64_t token
+    uint64_t padding[7]
+
+
+cdef struct Head:
+    Header header
+    uint64_t is_retired
+    uint64_t is_pinned
+    uint64_t padding[6]
+    Seat seats[SEATS]
 
 
 cdef struct Stripe:

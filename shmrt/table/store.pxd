@@ -2,17 +2,9 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from shmrt.memory.liveness cimport Attachment
-from shmrt.memory.mapping cimport Mapping
 from shmrt.table.columns cimport Column
-from shmrt.table.layout cimport Batch, Form, Gate, Generation, Operation, Progress, Root
-
-
-@cython.final
-cdef class View:
-    cdef Generation generation
-    cdef Attachment attachment
-    cdef Mapping mapping
-    cdef object pin
+from shmrt.table.layout cimport Batch, Form, Gate, Operation, Progress, Root
+from shmrt.table.views cimport Part, View
 
 
 @cython.final
@@ -21,7 +13,7 @@ cdef class Store:
     cdef Root *root
     cdef Gate *gate
     cdef Form form
-    cdef View view
+    cdef Part part
     cdef object keeper
     cdef int64_t next_tidy
 
@@ -30,6 +22,3 @@ cdef class Store:
     cdef Progress write(self, Operation operation, Column keys, Column values, Column out) except *
     cdef int run(self, Batch *batch, Progress *progress) except -1
     cdef bint is_small(self, Batch *batch) noexcept
-
-
-cdef Batch batch_of(Column keys, Column values, Column out) noexcept

@@ -2,7 +2,7 @@
 # mypy: disable-error-code="attr-defined, arg-type, assignment, has-type, misc"
 """One process's way into a table's contents: it follows the generations, and drives reads and writes to their end.
 
-Every call holds a reference to the view it works in, so nothing is unmapped under it by growth or by `close`.
+Every call holds a view of the generation it works in, so nothing is freed under it by growth or by `close`.
 What to allocate, and when, is for the keeper (generations.py) to say.
 """
 
@@ -21,9 +21,8 @@ from cython.cimports.shmrt.memory.layout import BUSY, Lock, LockResult
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, fetch_add, load, store
 from cython.cimports.shmrt.memory.liveness import Attachment
 from cython.cimports.shmrt.memory.lock import acquire, init_lock, release, try_acquire
-from cython.cimports.shmrt.memory.mapping import Mapping
 from cython.cimports.shmrt.memory.waiting import now
-from cython.cimports.shmrt.table.columns import Codec, Column
+from cython.cimports.shmrt.table.columns import Codec, Column, batch_of
 from cython.cimports.shmrt.table.forecast import fewest_new_keys, may_run_out, room_needed
 from cython.cimports.shmrt.table.heap import footprint
 from cython.cimports.shmrt.table.layout import (
@@ -37,16 +36,12 @@ from cython.cimports.shmrt.table.layout import (
     IN_RECORD,
     IN_ROW,
     IN_SLOT,
-    NO_MEMORY,
-    OUT_OF_IDS,
     READ_BLOCK,
     REMOVE,
     SLOTS,
     STRIPES,
     WRITE_BLOCK,
     Batch,
-    Generation,
-    Header,
     Operation,
     Progress,
     Root,
@@ -57,108 +52,23 @@ from cython.cimports.shmrt.table.layout import (
 from cython.cimports.shmrt.table.reading import read
 from cython.cimports.shmrt.table.stripes import (
     all_stripes,
-    count_entries,
     lock_stripes,
-    next_id,
     share_out,
     unlock_stripes,
 )
-from cython.cimports.shmrt.table.sweeping import migrate, scan
+from cython.cimports.shmrt.table.sweeping import migrate
+from cython.cimports.shmrt.table.views import Part, View, raise_for
 from cython.cimports.shmrt.table.writing import write
 
-from shmrt.errors import CorruptDataError, IntegerOverflowError, InvalidArgumentError
+from shmrt.errors import InvalidArgumentError
 
 ROOT_BYTES = cython.sizeof(Root)
-HEADER_BYTES = cython.sizeof(Header)
 STRIPE_BYTES = cython.sizeof(Stripe)
 GROUP_SLOTS = SLOTS
 MOST_STRIPES = STRIPES
 TIDY_INTERVAL = cython.declare(int64_t, 250_000_000)  # nanoseconds between looks for what the dead have left
 
 _held: set[tuple[int, ...]] = set()  # the root locks that Python code is running under, with process and thread
-
-
-@cython.cclass
-class View:
-    """One generation, as this process maps it."""
-
-    def __init__(self, owner: Store, number: uint64_t, mapping: Mapping, header: Any = None, pin: Any = None) -> None:
-        """`header` lays out a new part; that of an existing one must have been checked. `pin` is only kept alive."""
-        self.attachment, self.mapping, self.pin = owner.attachment, mapping, pin
-        generation: cython.pointer[Generation] = cython.address(self.generation)
-        generation.form, generation.number, generation.seed = owner.form, number, owner.root.seed
-        generation.gate, generation.me = owner.gate, cython.address(owner.attachment.identity)
-        generation.base, generation.header = mapping.base, cython.cast(cython.pointer[Header], mapping.base)
-        if header is not None:
-            generation.header.plan, generation.header.salt, generation.header.span = header[:3]
-            generation.header.checksum = header[3]
-            generation.header.top, generation.header.reserved = generation.header.plan.heap_start, mapping.size
-        generation.salt = generation.header.salt
-        generation.stripe_count = 1 << generation.header.plan.stripe_bits
-        generation.stripe_shift = 32 - generation.header.plan.stripe_bits
-        generation.stripe_groups = generation.header.plan.stripe_groups
-        generation.group_count = generation.stripe_count * generation.stripe_groups
-        generation.stripes = cython.cast(cython.pointer[Stripe], generation.header + 1)
-        generation.groups = cython.cast(Words, mapping.base + generation.header.plan.heap_start)
-        generation.groups -= generation.group_count * generation.form.group_words
-        if header is not None:
-            share_out(generation, 0)
-
-    def __len__(self) -> cython.Py_ssize_t:
-        return count_entries(cython.address(self.generation))
-
-    @property
-    def number(self) -> int:
-        return self.generation.number
-
-    @property
-    def header(self) -> Any:
-        return self.generation.header[0]
-
-    @property
-    def group_count(self) -> int:
-        return self.generation.group_count
-
-    @property
-    def live_bytes(self) -> int:
-        """Of the heap. It errs on the low side."""
-        live: int64_t = 0
-        stripe: cython.size_t
-        for stripe in range(self.generation.stripe_count):
-            live += self.generation.stripes[stripe].live
-        return max(live, 0)
-
-    @property
-    def next_id(self) -> int:
-        return next_id(cython.address(self.generation))
-
-    def start_ids_at(self, first: Any) -> None:
-        """Only while no other process can write."""
-        self.generation.header.ids = cython.cast(uint64_t, min(first, self.generation.form.id_limit)) << 8
-        self.generation.header.id_floor = 0
-
-    def set_reserved(self, size: uint64_t) -> None:
-        store(cython.address(self.generation.header.reserved), size, RELEASE)
-
-    def scan(self, cursor: uint64_t, keys: Column, values: Column | None, budget: cython.size_t) -> int:
-        """Fill blank columns from the group `cursor` on, and set their counts. Returns the cursor to go on from."""
-        self.attachment.check()
-        batch: Batch = batch_of(keys, None, values)
-        batch.count = 0
-        with cython.nogil:
-            status: Status = scan(
-                cython.address(self.generation), cython.address(batch), cython.address(cursor), keys.count, budget
-            )
-        _raise_for(status, self.attachment)
-        keys.count = batch.count
-        if values is not None:
-            values.count = batch.count
-        return cursor
-
-
-def header_of(mapping: Mapping) -> Any:
-    """As a dict. The mapping must have `HEADER_BYTES`."""
-    return cython.cast(cython.pointer[Header], mapping.base)[0]
 
 
 @cython.cclass
@@ -251,32 +161,39 @@ class Store:
             if os.getpid() == process:  # a child that was forked in `action` never had it
                 release(lock)
 
-    def publish(self, view: View | None) -> None:
-        """Make `view`, or else nothing, the contents. Under the rebuilding lock, or as the draft's only user."""
-        if view is not None:
-            if self.gate.current:
-                view.generation.header.serial = self.current().generation.header.serial + 1
-            view.generation.gate = self.gate
-        store(cython.address(self.gate.current), 0 if view is None else view.generation.number, RELEASE)
-        self.view = view
+    def adopt(self, part: Part, *, is_new: bool = False) -> Part:
+        """Make ready for use a part whose header is sound."""
+        part.bind(self.form, self.root.seed, self.gate)
+        if is_new:
+            share_out(cython.address(part.generation), 0)
+        return part
 
-    def migrate(self, old: View, new: View) -> bool:
+    def publish(self, part: Part | None) -> None:
+        """Make `part`, or else nothing, the contents. Under the rebuilding lock, or as the draft's only user."""
+        if part is not None:
+            if self.gate.current:
+                part.generation.header.serial = self.current().generation.header.serial + 1
+            part.generation.gate = self.gate
+        store(cython.address(self.gate.current), 0 if part is None else part.generation.number, RELEASE)
+        self.part = part
+
+    def migrate(self, old: View, new: Part) -> bool:
         """Move everything into `new` and publish it, under the rebuilding lock. False if it did not all fit."""
-        stripes: uint64_t = all_stripes(cython.address(old.generation))
+        stripes: uint64_t = all_stripes(old.generation)
         status: Status = BLOCKED
         while status == BLOCKED:
             PyErr_CheckSignals()
             self.attachment.check()
             with cython.nogil:
-                status = lock_stripes(cython.address(old.generation), stripes, True)
+                status = lock_stripes(old.generation, stripes, True)
                 if status == DONE:
-                    status = migrate(cython.address(old.generation), cython.address(new.generation))
+                    status = migrate(old.generation, cython.address(new.generation))
                     if status == DONE:
                         new.generation.header.serial = old.generation.header.serial + 1
                         store(cython.address(self.gate.current), new.generation.number, RELEASE)
-                    unlock_stripes(cython.address(old.generation), stripes)
+                    unlock_stripes(old.generation, stripes)
         if status == DONE:
-            self.view = new
+            self.part = new
         return status == DONE
 
     @cython.ccall
@@ -289,10 +206,14 @@ class Store:
         while True:
             self.attachment.check()
             number: uint64_t = load(cython.address(self.gate.current), ACQUIRE)
-            if self.view is not None and self.view.generation.number == number:
-                return self.view
-            self.view = None
-            self.view = self.keeper.open(self, number)
+            if self.part is not None and self.part.generation.number == number:
+                view: View = self.part.visit()
+                if view is not None:
+                    return view
+                if load(cython.address(self.gate.current), ACQUIRE) == number:  # a gate never names a retired part
+                    raise_for(DAMAGED, self.attachment)
+            self.part = None
+            self.part = self.keeper.open(self, number)
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -307,13 +228,13 @@ class Store:
         """Look up the whole batch in one generation."""
         view: View = self.current()
         if self.is_small(batch):
-            return _raise_for(read(cython.address(view.generation), batch, 0, batch.count), self.attachment)
+            return raise_for(read(view.generation, batch, 0, batch.count), self.attachment)
         step: cython.size_t = 1024 * READ_BLOCK
         start: cython.size_t = 0
         while start < batch.count:
             with cython.nogil:
-                status: Status = read(cython.address(view.generation), batch, start, min(start + step, batch.count))
-            _raise_for(status, self.attachment)
+                status: Status = read(view.generation, batch, start, min(start + step, batch.count))
+            raise_for(status, self.attachment)
             PyErr_CheckSignals()
             start += step
         return 0
@@ -323,8 +244,8 @@ class Store:
         batch: Batch = batch_of(keys, values, out)
         if batch.count > 1 and operation != REMOVE:
             view: View = self.current()
-            if may_run_out(cython.address(view.generation), cython.address(batch)):  # so that a refusal changes nothing
-                entries, heap_bytes = room_needed(cython.address(view.generation), cython.address(batch), operation)
+            if may_run_out(view.generation, cython.address(batch)):  # so that a refusal changes nothing
+                entries, heap_bytes = room_needed(view.generation, cython.address(batch), operation)
                 self.keeper.make_room(self, view, entries, heap_bytes)
             view = None  # it must not keep a superseded generation's memory
         progress = cython.declare(Progress)
@@ -350,12 +271,12 @@ class Store:
             view: View = self.current()
             if progress.may_sleep:
                 with cython.nogil:
-                    status: Status = write(cython.address(view.generation), batch, progress)
+                    status: Status = write(view.generation, batch, progress)
             else:
-                status = write(cython.address(view.generation), batch, progress)
+                status = write(view.generation, batch, progress)
             if status == DONE:
                 return 0
-            _raise_for(status, self.attachment)
+            raise_for(status, self.attachment)
             PyErr_CheckSignals()
             progress.may_sleep = True
             has_begun: cython.bint = progress.start + progress.position > 0 and self.gate == cython.address(
@@ -364,38 +285,9 @@ class Store:
             if status == FULL:
                 more = 1
                 if batch.count - progress.start > view.generation.header.plan.limit:  # one doubling may not do
-                    more = max(fewest_new_keys(cython.address(view.generation), batch, progress.start), 1)
+                    more = max(fewest_new_keys(view.generation, batch, progress.start), 1)
                 self.keeper.make_room(self, view, len(view) + more, has_begun=has_begun)
             elif status == HEAP_FULL:
                 self.keeper.make_room(self, view, 0, progress.wanted, has_begun=has_begun)
             elif status == CROWDED:
                 self.keeper.make_room(self, view, 0, is_crowded=True, has_begun=has_begun)
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def batch_of(keys: Column, values: Column, out: Column) -> Batch:
-    batch = cython.declare(Batch)
-    batch.count, batch.keys = keys.count, cython.address(keys.items)
-    batch.values = cython.address(values.items) if values is not None else cython.NULL
-    batch.out = cython.address(out.items) if out is not None else cython.NULL
-    batch.found, batch.missing, batch.first_missing = cython.NULL, 0, 0
-    return batch
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(-1, check=False)
-def _raise_for(status: Status, attachment: Attachment) -> cython.int:
-    if status == NO_MEMORY:
-        raise MemoryError
-    if status == DAMAGED:
-        raise CorruptDataError(
-            f"{attachment.label} is damaged: an entry points outside it. Unlink it and build it again."
-        )
-    if status == OUT_OF_IDS:
-        raise IntegerOverflowError(
-            f"{attachment.label} has no id left that fits its value_dtype. The keys before this one have theirs; "
-            "for more, use a wider dtype."
-        )
-    return 0

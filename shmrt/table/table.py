@@ -17,7 +17,8 @@ from shmrt.table.columns import Column
 from shmrt.table.core import TableCore
 from shmrt.table.generations import Keeper
 from shmrt.table.schema import UNSET, codecs, make_spec
-from shmrt.table.store import ROOT_BYTES, Store, View
+from shmrt.table.store import ROOT_BYTES, Store
+from shmrt.table.views import View
 from shmrt.tensor.dtypes import Array
 
 if TYPE_CHECKING:

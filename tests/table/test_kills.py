@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -123,7 +124,7 @@ def test_a_death_while_repairing_after_a_death():
                 first.during(assigning(table, 1))
                 second.during(assigning(table, 2))
                 assert_dense_ids(table)
-            if second.step == 5:  # both locks, the repair, and the start of its own work
+            if second.step == 6:  # the seat, both locks, the repair, and the start of its own work
                 break
 
 
@@ -244,13 +245,14 @@ class Alarm(Exception):
 def test_a_stopped_lock_holder_is_never_robbed():
     table, _, _ = filled("pairs")
     waiter = threading.Thread(target=table.add, args=(3, 100))
+    _, locking = islice(at_each_write(always=True), 2)  # a call takes a seat, and then the lock
 
     def ring(*_):
         raise Alarm
 
     previous = signal.signal(signal.SIGUSR1, ring)
     try:
-        with next(at_each_write()).stopped_during(lambda: table.add(3, 10)):  # its first write takes the lock
+        with locking.stopped_during(lambda: table.add(3, 10)):
             waiter.start()
             threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
             with pytest.raises(Alarm):  # a wait stays open to signals, such as Ctrl-C

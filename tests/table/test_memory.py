@@ -129,7 +129,7 @@ def test_a_full_dev_shm_refuses_a_whole_batch_and_leaves_nothing_behind():
     run_python(source, prefix=small_shm("64m"))
 
 
-@pytest.mark.parametrize("damage", ["deleted", "truncated", "emptied", *range(0, 88, 8), 128])
+@pytest.mark.parametrize("damage", ["deleted", "truncated", "emptied", *range(0, 88, 8), 128, 256, 264, 320])
 def test_a_damaged_part_is_reported(damage, container):
     table = DenseHashTable(str, str, data={"k" * 30: "v"}, shared_name="t", container=container)
     [part] = (path for path in segment_files() if path.name.startswith(f"{table.segment_name}."))
