@@ -49,4 +49,6 @@ cdef class Board(Arena):
     cdef void let_go(self, uint64_t offset) noexcept
     cdef void patrol(self) noexcept
     cdef int enrol(self, uint64_t role, int64_t deadline) except -1
+    cdef void take_role(self, uint64_t role) noexcept
+    cdef uint64_t unfilled_roles(self) noexcept
     cdef uint64_t count_peers(self, uint64_t role, bint with_myself) noexcept

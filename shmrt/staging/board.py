@@ -35,6 +35,7 @@ from cython.cimports.shmrt.staging.layout import (
     HELD,
     LOST,
     MARKS,
+    NEWCOMER,
     PEERS,
     PRODUCER,
     READY,
@@ -50,7 +51,8 @@ from cython.cimports.shmrt.staging.shelf import at_least, following, insert, rem
 
 from shmrt.errors import SharedMemoryFullError
 
-PATROL_INTERVAL = cython.declare(int64_t, 10_000_000)
+PATROL_INTERVAL = cython.declare(int64_t, 10_000_000)  # nanoseconds
+ANNOUNCE_PATIENCE = cython.declare(int64_t, 100_000_000)  # a stopped lock holder must not keep others from opening
 
 BODY_SIZE = (128 << 10) - 4096
 
@@ -227,6 +229,8 @@ class Board(Arena):
         if node.block.use != FIRST_USE + HELD:
             self.write(cython.address(head.dead_producers), head.dead_producers + (node.state & PRODUCER != 0))
             self.write(cython.address(head.dead_consumers), head.dead_consumers + (node.state & CONSUMER != 0))
+            if node.state == NEWCOMER:
+                self.write(cython.address(head.vacancies), self.unfilled_roles())
             self.discard(offset)
         elif node.state == CLAIMED:
             self.write(cython.address(node.deaths), node.deaths + died)
@@ -274,10 +278,14 @@ class Board(Arena):
             self.trim()
         self.next_patrol = now() + PATROL_INTERVAL
 
+    def announce(self) -> None:
+        """Outside the lock: become known before the first put or take, so that a death until then is noticed too."""
+        self.enrol(NEWCOMER, now() + ANNOUNCE_PATIENCE)
+
     @cython.cfunc
     @cython.exceptval(-1, check=False)
     def enrol(self, role: uint64_t, deadline: int64_t) -> cython.int:
-        """Outside the lock: become known as a producer or consumer, in the place of a dead one if there is any."""
+        """Outside the lock: become known in a role."""
         from shmrt.memory.exit import watch_outcome  # slow to import, and loaded by now
 
         watch_outcome()
@@ -290,16 +298,8 @@ class Board(Arena):
             if self.peer and self.peer_token != token:
                 self.peer_token = self.node(self.peer).holder = token
                 self.move(self.peer, PEERS)
-            if self.peer:
-                head: cython.pointer[Head] = self.head()
-                dead = cython.address(head.dead_producers) if role == PRODUCER else cython.address(head.dead_consumers)
-                # A producer that fits within `producers` beside the dead ones is a late starter, not a replacement.
-                is_expected: cython.bint = (
-                    role == PRODUCER and self.count_peers(role, True) + dead[0] + head.finishes < self.producers
-                )
-                self.write(dead, dead[0] - (dead[0] > 0 and not self.roles & role and not is_expected))
-                self.roles |= role
-                self.write(cython.address(self.node(self.peer).state), self.roles)
+            if self.peer and not self.roles & role:
+                self.take_role(role)
             self.leave()
             try:
                 if self.peer or not self.make_room(cython.sizeof(Node), deadline):
@@ -307,6 +307,33 @@ class Board(Arena):
             except SharedMemoryFullError:
                 break  # a taker must be able to empty a full map; it enrols with its next call
         return 0
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def take_role(self, role: uint64_t) -> cython.void:
+        """In the place of a dead peer, if there is any."""
+        head: cython.pointer[Head] = self.head()
+        if role == CONSUMER and head.dead_consumers:
+            self.write(cython.address(head.dead_consumers), head.dead_consumers - 1)
+        # A producer that fits within `producers` beside the dead ones is a late starter, not a replacement.
+        elif (
+            role == PRODUCER
+            and head.dead_producers
+            and self.count_peers(PRODUCER, True) + head.dead_producers + head.finishes >= self.producers
+        ):
+            self.write(cython.address(head.dead_producers), head.dead_producers - 1)
+        self.roles = self.roles & ~NEWCOMER | role
+        self.write(cython.address(self.node(self.peer).state), self.roles)
+        if head.vacancies:
+            self.write(
+                cython.address(head.vacancies), 0 if role == NEWCOMER else head.vacancies & self.unfilled_roles()
+            )
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def unfilled_roles(self) -> uint64_t:
+        lacks_producer: cython.bint = self.count_peers(PRODUCER, True) + self.head().finishes < self.producers
+        return (PRODUCER if lacks_producer else 0) | (0 if self.count_peers(CONSUMER, True) else CONSUMER)
 
     @cython.cfunc
     @cython.exceptval(check=False)

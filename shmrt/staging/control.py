@@ -17,6 +17,7 @@ from cython.cimports.shmrt.staging.layout import (
     COPYING,
     HELD,
     MARKS,
+    NEWCOMER,
     PARTIAL,
     PEERS,
     PRODUCER,
@@ -154,7 +155,7 @@ def finish(board: Board) -> None:
     _enter(board)
     board.write(cython.address(board.head().finishes), board.head().finishes + 1)
     if board.peer_token == board.attachment.identity.number:
-        board.roles &= ~PRODUCER
+        board.roles &= ~(PRODUCER | NEWCOMER)
         board.write(cython.address(board.node(board.peer).state), board.roles)
     _rouse_everyone(board)
     board.leave()

@@ -14,7 +14,7 @@ cdef enum:
     WANT_KEY   # waiters, by the key that they take or peek
     WANT_ANY   # waiters for any entry
     WANT_ROOM  # waiters, by the key that they put
-    PEERS      # handles that have put or taken, by token
+    PEERS      # handles that have put or taken, or have opened a named map, by token
     SHELVES
     COMPONENT = SHELVES  # on no shelf: an entry's table points to it
 
@@ -26,8 +26,9 @@ cdef enum:  # Node.state
     SKIPPED = 4
     LOST = 5     # its producer died while filling it in
     COPYING = 6  # reserved by a large put, which leaves no trace if it dies
-    PRODUCER = 8  # these two are bits
+    PRODUCER = 8  # these three are bits
     CONSUMER = 16
+    NEWCOMER = 32  # has opened a named map, and may turn out to be either
 
 
 cdef enum:
@@ -63,6 +64,7 @@ cdef struct Head:
     uint64_t finishes
     uint64_t dead_producers  # that died unfinished and have not been replaced
     uint64_t dead_consumers
+    uint64_t vacancies       # the roles that a dead newcomer may have been meant for
     uint64_t aborted         # one more than the length of `reason`
     char reason[REASON_BYTES]
 

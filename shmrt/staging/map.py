@@ -237,6 +237,8 @@ class OrderedStagingMap(HotCalls, Resource):
         self._declared, self._names = self._schema.declared, self._schema.names
         self._board = Board(attachment, keeper, self._spec, self._readonly)
         self._board.is_private = self.shared_name is None
+        if self.shared_name is not None and not self._readonly:
+            self._board.announce()
 
     def _depart(self, *, failed: bool) -> None:
         if self._board:

@@ -108,17 +108,22 @@ def lost(request: Any) -> Exception:
     )
 
 
+def _casualty(request: Any, role: str) -> str:
+    state = glance(request.board)
+    return f"a {role} of {state['label']}" if state[f"dead_{role}s"] else f"a process that had opened {state['label']}"
+
+
 def producers_died(request: Any) -> Exception:
     return errors.PeerDiedError(
-        f"no use waiting for {_wanted(request)}: a producer of {_label(request)} died before it called finish(), "
-        "and no other can go on. Start another, or call finish() in its place."
+        f"no use waiting for {_wanted(request)}: {_casualty(request, 'producer')} died before it called finish(), "
+        "and no producer can go on. Start another, or call finish() in its place."
     )
 
 
 def consumers_died(request: Any) -> Exception:
     return errors.PeerDiedError(
-        f"no use waiting for {_wanted(request)}: a consumer of {_label(request)} died, and no other is left. "
-        "Its entries are intact; start another consumer and put again."
+        f"no use waiting for {_wanted(request)}: {_casualty(request, 'consumer')} died, and no consumer is left. "
+        "The entries are intact; start another consumer and put again."
     )
 
 

@@ -25,6 +25,7 @@ from cython.cimports.shmrt.staging.board import Board
 from cython.cimports.shmrt.staging.layout import (
     CONSUMER,
     HELD,
+    NEWCOMER,
     PRODUCER,
     WANT_KEY,
     WANT_ROOM,
@@ -112,11 +113,12 @@ class Request:
         is_putter: cython.bint = self.role == PRODUCER
         is_deserted: cython.bint = False
         is_certain: cython.bint = False
+        has_lost: cython.bint = (head.dead_consumers if is_putter else head.dead_producers) != 0
+        if head.vacancies & (CONSUMER if is_putter else PRODUCER) and not board.count_peers(NEWCOMER, False):
+            has_lost = True
         if is_putter:
-            is_deserted = head.dead_consumers and not board.count_peers(CONSUMER, has_company)
-        elif head.dead_producers and not (
-            board.find(HELD, self.key) if self.waits_on == WANT_KEY else board.count(HELD)
-        ):
+            is_deserted = has_lost and not board.count_peers(CONSUMER, has_company)
+        elif has_lost and not (board.find(HELD, self.key) if self.waits_on == WANT_KEY else board.count(HELD)):
             living: uint64_t = board.count_peers(PRODUCER, has_company)
             is_deserted = living <= board.count(WANT_ROOM)  # those stuck behind a full map cannot bring the key either
             is_certain = not living and head.dead_producers + head.finishes >= board.producers

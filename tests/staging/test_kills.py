@@ -281,3 +281,39 @@ def test_only_a_child_that_ends_in_an_exception_counts_as_dead(staging, context,
     process.start()
     process.join()
     assert staging.stats()["dead_producers"] == (not divisor)
+
+
+def open_and_pause(pipe, container):
+    with shmrt.attach("map", container):
+        pipe.send(None)
+        pipe.recv()
+
+
+@pytest.mark.parametrize(
+    "wait", [lambda staging: staging.take(1), lambda staging: staging.put(1, 1)], ids=["take", "put"]
+)
+def test_peer_that_dies_before_its_first_call_does_not_hang_a_named_map(make, container, wait):
+    staging = make(capacity=1, shared_name="map", container=container)
+    staging.put(0, 0)
+    staging.close()
+    staging = shmrt.attach("map", container)
+    with Child(open_and_pause, container, talks=True) as peer:
+        peer.receive()
+    with staging, pytest.raises(shmrt.PeerDiedError, match="a process that had opened"):
+        wait(staging)
+
+
+def test_dead_newcomer_is_not_missed_while_another_may_be_the_producer(make, container):
+    staging = make(shared_name="map", container=container)
+    with Child(open_and_pause, container, talks=True) as slow_producer:
+        slow_producer.receive()
+        with Child(open_and_pause, container, talks=True) as bystander:
+            bystander.receive()
+        with pytest.raises(shmrt.WaitTimeoutError):
+            staging.take(0, timeout=2.5)
+
+
+def test_newcomer_that_died_before_this_one_came_is_not_missed(container):
+    until_dead(lambda: (shmrt.OrderedStagingMap(shared_name="map", container=container), die()))
+    with shmrt.attach("map", container) as staging, pytest.raises(shmrt.WaitTimeoutError):
+        staging.take(0, timeout=2.5)
