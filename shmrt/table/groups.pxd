@@ -7,7 +7,6 @@ cdef void hash_keys(Generation *generation, size_t count, Words firsts, Words se
 cdef uint64_t hash_slot(Generation *generation, Words slot) noexcept nogil
 cdef Words next_group(Generation *generation, Words group, uint64_t hash) noexcept nogil
 cdef uint64_t passers(uint64_t state, uint64_t hash) noexcept nogil
-cdef void prefetch_records(Generation *generation, Words slot) noexcept nogil
 cdef void prefetch_homes(Generation *generation, Words hashes, uint16_t *order, size_t count) noexcept nogil
 cdef void prefetch_beyond_homes(Generation *generation, Words hashes, uint16_t *order, size_t count) noexcept nogil
 cdef Status find(Generation *generation, Key *key, Place *place) noexcept nogil

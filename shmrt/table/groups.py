@@ -8,7 +8,7 @@ in steps that depend on the lane, and each group counts in its state word the ke
 probe ends at the first count of zero, removal needs no tombstone, and an entry never moves within a generation.
 
 Invariant: a slot whose tag is set holds a whole entry, and nothing that it points to changes. Only the holder of the
-stripe's lock writes (writing.py), and each change takes effect with one store:
+stripe's lock writes (changes.py), and each change takes effect with one store:
     insert      raise the counts on the way; bump the version; fill the slot; SET THE TAG         (release: entry)
     overwrite   fill a new record, if any; STORE THE VALUE WORD; bump the version; free the old   (release: entry)
     remove      CLEAR THE TAG; bump the version; free the records; lower the counts
@@ -19,13 +19,15 @@ It may meet reused memory before that, so it checks each offset against the rese
 There is no state of "being written", so a reader never waits for a writer, even a stopped or dead one. A death leaves
 at worst a count that is too high, which lengthens a probe, or a record that nothing points to. The next generation
 has neither. A generation that has been superseded stays as it is, so a call can finish in the one it began in.
+
+All loops over groups are in this one module, because Cython cannot inline a call into another.
 """
 
 import cython
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint64_t
 from cython.cimports.libc.string import memcmp, memset
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, compiler_fence, fence, load, prefetch, store
-from cython.cimports.shmrt.table.heap import record_at
+from cython.cimports.shmrt.table.heap import prefetch_records, record_at
 from cython.cimports.shmrt.table.layout import (
     ABSENT,
     ADD,
@@ -33,9 +35,7 @@ from cython.cimports.shmrt.table.layout import (
     BURST,
     DONE,
     FIRST_SLOT,
-    IN_ROW,
     IN_SLOT,
-    PREFETCHED_BYTES,
     REACH,
     SLOTS,
     SPILLED,
@@ -191,28 +191,6 @@ def _prefetch_group(group: Words, group_words: cython.size_t) -> cython.void:
         prefetch(group + 16)
         prefetch(group + group_words - 1)
     compiler_fence(ACQUIRE)  # or GCC takes this for a function with no effect, and drops the calls
-
-
-@cython.cfunc
-@cython.inline
-@cython.nogil
-@cython.exceptval(check=False)
-def prefetch_records(generation: cython.pointer[Generation], slot: Words) -> cython.void:
-    """A prefetch cannot fault, so the slot may hold anything."""
-    if generation.form.spills:
-        second: uint64_t = load(slot + 1, RELAXED)
-        record: cython.p_char = generation.base + (second << 8 >> 8 if second >> 56 == SPILLED else 0)
-        prefetch(record)
-        prefetch(record + 56)
-    if generation.form.home != IN_SLOT:
-        row: cython.p_char = generation.base + load(slot + generation.form.key_words, RELAXED)
-        size: cython.size_t = (
-            min(generation.form.value_bytes, PREFETCHED_BYTES) if generation.form.home == IN_ROW else 64
-        )
-        offset: cython.size_t
-        for offset in range(0, size, 64):
-            prefetch(row + offset)
-        prefetch(row + size - 1)
 
 
 @cython.cfunc

@@ -18,9 +18,19 @@ from cython.cimports.shmrt.memory.libc import (
     fence,
     leading_zeros,
     load,
+    prefetch,
     store,
 )
-from cython.cimports.shmrt.table.layout import LARGEST_CHUNK, Generation, Stripe, Words
+from cython.cimports.shmrt.table.layout import (
+    IN_ROW,
+    IN_SLOT,
+    LARGEST_CHUNK,
+    PREFETCHED_BYTES,
+    SPILLED,
+    Generation,
+    Stripe,
+    Words,
+)
 
 
 @cython.cfunc
@@ -44,6 +54,27 @@ def record_at(
         return cython.NULL
     length[0] = load(cython.cast(Words, generation.base + offset), RELAXED)
     return bytes_at(generation, offset + 8, length[0])
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def prefetch_records(generation: cython.pointer[Generation], slot: Words) -> cython.void:
+    """A prefetch cannot fault, so the slot may hold anything."""
+    if generation.form.spills:
+        second: uint64_t = load(slot + 1, RELAXED)
+        record: cython.p_char = generation.base + (second << 8 >> 8 if second >> 56 == SPILLED else 0)
+        prefetch(record)
+        prefetch(record + 56)
+    if generation.form.home != IN_SLOT:
+        row: cython.p_char = generation.base + load(slot + generation.form.key_words, RELAXED)
+        size: cython.size_t = (
+            min(generation.form.value_bytes, PREFETCHED_BYTES) if generation.form.home == IN_ROW else 64
+        )
+        offset: cython.size_t
+        for offset in range(0, size, 64):
+            prefetch(row + offset)
+        prefetch(row + size - 1)
 
 
 @cython.cfunc

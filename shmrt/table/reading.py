@@ -8,8 +8,8 @@ from cython.cimports.shmrt.memory.layout import BUSY, Lock
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, fence, load
 from cython.cimports.shmrt.memory.lock import acquire, release
 from cython.cimports.shmrt.table.columns import append_record
-from cython.cimports.shmrt.table.groups import find, hash_keys, prefetch_records, probe_block
-from cython.cimports.shmrt.table.heap import bytes_at, record_at
+from cython.cimports.shmrt.table.groups import find, hash_keys, probe_block
+from cython.cimports.shmrt.table.heap import bytes_at, prefetch_records, record_at
 from cython.cimports.shmrt.table.keys import load_keys, locate_bytes
 from cython.cimports.shmrt.table.layout import (
     ABSENT,

@@ -8,8 +8,8 @@ from cython.cimports.shmrt.memory.layout import BUSY, Lock
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, fence, load, prefetch
 from cython.cimports.shmrt.memory.lock import acquire, release
 from cython.cimports.shmrt.table.columns import append_record
-from cython.cimports.shmrt.table.groups import claim, hash_slot, next_group, passers, prefetch_records, publish
-from cython.cimports.shmrt.table.heap import bytes_at, footprint, record_at
+from cython.cimports.shmrt.table.groups import claim, hash_slot, next_group, passers, publish
+from cython.cimports.shmrt.table.heap import bytes_at, footprint, prefetch_records, record_at
 from cython.cimports.shmrt.table.layout import (
     CROWDED,
     DAMAGED,
