@@ -335,8 +335,10 @@ class WorkerPool:
             name=f"shmrt-worker-{worker.number}",
             daemon=True,
         )
-        # The child inherits the mask, so that Ctrl-C cannot make it print a traceback. A fork server would keep it.
-        with lifeline, stacks, _blocked([] if method == "forkserver" else [signal.SIGINT]):
+        # A handler that raised in `start` would leave a child that nobody ends. The child inherits the mask, so that
+        # it runs none of the parent's handlers. A fork server would keep it.
+        handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+        with lifeline, stacks, _blocked([] if method == "forkserver" else [signal.SIGINT, *handled]):
             process.start()
             worker.process = process
 
@@ -348,7 +350,7 @@ class WorkerPool:
 
 
 @contextlib.contextmanager
-def _blocked(signals: list[signal.Signals]) -> Iterator[None]:
+def _blocked(signals: list[int]) -> Iterator[None]:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield

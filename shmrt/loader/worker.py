@@ -173,7 +173,7 @@ def _take_over_signals(stacks: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the parent's business
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not the parent's handler, which may save a checkpoint
     signal.set_wakeup_fd(-1)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     faulthandler.enable(stacks.fileno(), all_threads=False)
     faulthandler.register(STACK_SIGNAL, stacks.fileno())
 

@@ -204,3 +204,23 @@ def test_creating_past_a_small_shm_names_the_sizes_and_leaves_nothing():
             assert os.listdir("/dev/shm") == []
     """
     assert run_python(source, prefix=small_shm()).split() == ["True"] * 4
+
+
+def test_a_signal_during_a_workers_start_leaves_no_worker():
+    source = """
+        import os, signal, sys, psutil, shmrt
+        fork = os.fork
+
+        def fork_and_signal():
+            if pid := fork():
+                signal.raise_signal(signal.SIGTERM)
+            return pid
+
+        os.fork = fork_and_signal
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        try:
+            next(iter(shmrt.Loader(range(10), num_workers=1, start_method="fork")))
+        except SystemExit:
+            print(psutil.Process().children())
+    """
+    assert run_python(source, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}) == "[]"
