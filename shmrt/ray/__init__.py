@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmrt.extras import require
 
-# Names load on first use, so that a guard process starts without Ray or NumPy.
+# Names load on first use, so that a sweeper process starts without Ray or NumPy.
 _HOMES = {
     "LMDBDatasource": "shmrt.ray.datasource",
     "ReplicatedTable": "shmrt.ray.replicated",

@@ -44,7 +44,8 @@ class Call:
 
     def __init__(self, table: Part, shard: int, method: str, *arguments: Any, reply_bytes: int = 0) -> None:
         self._part, self._shard = table.shard(shard), shard
-        self._pieces, self._reply_count = encode((method, arguments)), piece_count(reply_bytes)
+        self._reply_count = piece_count(reply_bytes)
+        self._pieces = encode((method, arguments, self._reply_count))  # Ray serializes nothing as quickly as bytes
         self._send()
 
     def _send(self) -> None:
@@ -53,7 +54,7 @@ class Call:
             method = find_method(self._part, "call", self._reply_count)
         except ValueError:
             return
-        replies = method.remote(self._reply_count, *self._pieces)
+        replies = method.remote(*self._pieces)
         self._replies = replies if self._reply_count > 1 else [replies]
 
     def outcome(self) -> Any:
@@ -77,8 +78,3 @@ def checked(outcome: Any) -> Any:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
-
-
-def results(calls: list[Call]) -> list[Any]:
-    """Waits for every call before it raises the error of any."""
-    return list(map(checked, [call.outcome() for call in calls]))

@@ -1,110 +1,82 @@
-"""A small process beside Ray that holds a node's tables for exactly as long as the cluster has a use for them.
+"""The actor that holds a node's tables for exactly as long as the cluster has a use for them.
 
-Ray ends an actor just as abruptly for a restart as for the end of a job, so the actor can neither keep its tables
-through the first nor remove them at the second. They are temporary resources, and the guard is their lasting holder.
-It removes them once their actor is dead for good or the node's raylet has gone, and leaves if they are unlinked.
+Ray ends an actor just as abruptly for a restart as for the end of a job, so a table's actor can neither keep its memory
+through the first nor remove it at the second. The tables are temporary resources, and the guard is their lasting
+holder. It removes a part's container once the part's actor is dead for good.
 
-    starter                                 guard                       if the starter dies here
-    starts the guard                        waits for a line            the guard sweeps up and leaves
-    builds the tables, writes the line      holds them, answers         the tables stay
-    keeps the pipe open, if it is the actor                             the guard begins to ask Ray about the actor
+The guard is detached, so it outlives the job, and it ends itself when it has nothing to hold. All that it knows is in
+the names of the containers, so Ray can restart it; meanwhile the parts' own actors are the holders. It cannot outlive
+its node, which is what sweeper.py is for.
 """
 
-import os
-import select
-import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
-from shmrt.errors import PeerDiedError, ResourceGoneError
-from shmrt.memory.inventory import collect_garbage
+import ray
+from ray.exceptions import RayActorError, RayError
+
+from shmrt.errors import ResourceNotFoundError
+from shmrt.memory.inventory import collect_garbage, reset
 from shmrt.memory.segment import Segment
+from shmrt.ray import sweeper
+from shmrt.ray.nodes import JOURNAL, POLL_SECONDS, RETRIES, TABLE, Part, on_node, this_node
 
-POLL_SECONDS = 0.5
-
-
-class Guard:
-    """The starter's end. Make it before the tables, which `hold` then hands over."""
-
-    def __init__(self, container: str, gcs_address: str, actor_id: str) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, container, gcs_address, actor_id, os.environ["RAY_RAYLET_PID"]],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,
-        )
-
-    def hold(self, *shared_names: str) -> None:
-        assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(" ".join(shared_names).encode() + b"\n")
-        if not self._process.stdout.readline():
-            raise PeerDiedError("the process that guards this node's table died. Ray's log of this worker says why.")
-
-    def close(self) -> None:
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.close()
-        self._process.stdout.close()
-        self._process.wait()
+LINGER_SECONDS = 10  # for the job's next table, and for workers that were still building the last to die
 
 
-def _wait_for_death(gcs_address: str, actor_id: str) -> None:
-    """Ray's public calls would make this process a driver, or need the dashboard, so it uses the dashboard's client."""
-    sys.stdin.read()
-
-    import asyncio
-
-    from ray._raylet import ActorID, GcsClient  # type: ignore[attr-defined, unused-ignore]
-    from ray.core.generated.gcs_pb2 import ActorTableData
-    from ray.exceptions import RayError
-
-    async def is_alive(client: GcsClient) -> bool:
-        found = await client.async_get_all_actor_info(actor_id=ActorID.from_hex(actor_id), timeout=5)
-        return any(actor.state != ActorTableData.DEAD for actor in found.values())
-
-    while True:
-        with suppress(RayError):  # a head node that is restarting is no reason to drop data
-            client = GcsClient(address=gcs_address)
-            while asyncio.run(is_alive(client)):
-                time.sleep(POLL_SECONDS)
-            return
-        time.sleep(POLL_SECONDS)
+def guard_on(node: str) -> Any:
+    """This job's guard there, which starts now if there is none."""
+    name = f"guard-{ray.get_runtime_context().get_job_id()}@{node}"
+    lasting = {"lifetime": "detached", "max_restarts": -1, "max_task_retries": RETRIES}
+    guards: Any = _Guard
+    return guards.options(name=name, namespace="shmrt", get_if_exists=True, **lasting, **on_node(node)).remote()
 
 
-def _guard(segments: list[Segment], raylet: int, gcs_address: str, actor_id: str) -> None:
-    unwanted = threading.Event()
-
-    def watch() -> None:
-        _wait_for_death(gcs_address, actor_id)
-        unwanted.set()
-
-    threading.Thread(target=watch, daemon=True).start()
-    with suppress(ResourceGoneError):
-        while not unwanted.is_set() and not select.select([raylet], [], [], POLL_SECONDS / 2)[0]:
-            for segment in segments:
-                segment.check()
-    for segment in segments:
-        segment.remove()
+def keep(part: Part) -> None:
+    """Call before building tables on this node, so that a death leaves nothing, and after, so that they stay."""
+    for _ in range(RETRIES):
+        with suppress(RayActorError):  # it was just ending
+            return ray.get(guard_on(this_node()).keep.remote(part.container()))
+    ray.get(guard_on(this_node()).keep.remote(part.container()))
 
 
-def main(container: str, gcs_address: str, actor_id: str, raylet_pid: str) -> None:
-    raylet = os.pidfd_open(int(raylet_pid))
-    if os.fork():  # Ray kills the children of a worker that exits
-        return
-    if shared_names := sys.stdin.readline().split():
-        segments = [Segment.find(shared_name, container, 0) for shared_name in shared_names]
-        with suppress(BrokenPipeError):
-            os.write(sys.stdout.fileno(), b"\n")
-        _guard(segments, raylet, gcs_address, actor_id)
-    for _ in range(3):  # what a worker was building becomes garbage only once that worker is quite dead
-        collect_garbage()
-        time.sleep(POLL_SECONDS)
-    os._exit(0)  # the other thread may be inside Ray
+@ray.remote
+class _Guard:
+    def __init__(self) -> None:
+        self._held: dict[str, list[Segment]] = {}
+        self._lock = threading.Lock()
+        self._sweeper = sweeper.start(this_node())
+        for container in sweeper.containers_on(this_node()):
+            self.keep(container)
+        threading.Thread(target=self._patrol, args=(ray.get_runtime_context().current_actor,), daemon=True).start()
 
+    def keep(self, container: str) -> None:
+        segments = []
+        for shared_name in (TABLE, JOURNAL):
+            with suppress(ResourceNotFoundError):
+                segments.append(Segment.find(shared_name, container, 0))
+        with self._lock:
+            self._held[container] = segments
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    def _patrol(self, me: Any) -> None:
+        last_change = time.monotonic()
+        while True:
+            time.sleep(POLL_SECONDS)
+            with self._lock, suppress(RayError, OSError):  # a head node that is restarting is no reason to drop data
+                if self._drop_the_dead():
+                    last_change = time.monotonic()
+                if time.monotonic() < last_change + LINGER_SECONDS:
+                    collect_garbage()
+                elif not self._held:
+                    ray.kill(me)
+                    threading.Event().wait()  # with the lock, so that nobody is promised anything meanwhile
+
+    def _drop_the_dead(self) -> bool:
+        alive = {f"{actor['name']}@{this_node()}" for actor in ray.util.list_named_actors(all_namespaces=True)}
+        dead = self._held.keys() - alive
+        for container in dead:
+            reset(container)
+            del self._held[container]
+        return bool(dead)

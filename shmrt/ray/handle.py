@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import ray
 
-from shmrt.errors import ResourceClosedError
+from shmrt.errors import ResourceClosedError, ResourceMismatchError
 from shmrt.ray.nodes import Part, require_ray, this_node
 from shmrt.table.base import Table
 from shmrt.table.schema import codecs
@@ -40,6 +40,14 @@ class ClusterTable(Table):
         if not self._is_open:
             raise ResourceClosedError(f"this handle of a {type(self).__name__} is closed.")
         require_ray()
+
+    def _require_same_kinds(self, spec: dict[str, Any], what: str, remedy: str) -> None:
+        for setting in ("key_dtype", "key_shape", "value_dtype", "value_shape"):
+            if spec[setting] != self._spec[setting]:
+                raise ResourceMismatchError(
+                    f"this {type(self).__name__} has {setting}={self._spec[setting]!r}, but {what} has "
+                    f"{setting}={spec[setting]!r}. {remedy}"
+                )
 
     def close(self) -> None:
         """In the handle that created the table, remove it from every node. Any other handle only lets go."""

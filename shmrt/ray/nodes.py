@@ -11,13 +11,15 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shmrt.errors import ClusterError, ResourceGoneError, ResourceNotFoundError, ShmrtError
+from shmrt.memory.inventory import reset
 from shmrt.memory.names import new_instance
-from shmrt.ray.guard import POLL_SECONDS, Guard
+from shmrt.ray.sweeper import PREFIX
 from shmrt.registry import attach
 from shmrt.table.schema import UNSET, codecs
 from shmrt.table.table import DenseHashTable
 
-TABLE = "table"
+TABLE, JOURNAL = "table", "journal"  # the shared names in a part's container
+POLL_SECONDS = 0.5
 RETRIES = 50  # of one call, so that a call which kills its actor every time ends in an error
 
 
@@ -30,7 +32,7 @@ class Part(NamedTuple):
     @classmethod
     def new(cls) -> Self:
         require_ray()
-        return cls(ray.get_runtime_context().namespace, f"shmrt-{new_instance()}")
+        return cls(ray.get_runtime_context().namespace, PREFIX + new_instance())
 
     def shard(self, number: int) -> Self:
         return self._replace(name=f"{self.name}-{number}")
@@ -44,9 +46,6 @@ class Part(NamedTuple):
         return actor_class.options(
             name=self.name, namespace=self.namespace, max_restarts=-1, max_task_retries=RETRIES, **on_node(node)
         ).remote(self, *arguments)
-
-    def start_guard(self, actor_id: str) -> Guard:
-        return Guard(self.container(), ray.get_runtime_context().gcs_address, actor_id)
 
     def attach(self, shared_name: str = TABLE, *, readonly: bool = False) -> DenseHashTable | None:
         with suppress(ResourceNotFoundError):
@@ -81,19 +80,20 @@ def live_nodes() -> list[str]:
     return sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
 
 
-def answering_nodes() -> list[str]:
-    """Ray lists a dead node as alive for some seconds, but can start no new worker there."""
+def clear_everywhere(parts: list[Part]) -> list[str]:
+    """Remove the parts' tables, and return the nodes that answered: Ray lists a dead one as alive for some seconds."""
     nodes, answering = live_nodes(), []
-    for node, task in zip(nodes, [_answer.options(**on_node(node)).remote() for node in nodes], strict=True):
+    for node, task in zip(nodes, [_clear.options(**on_node(node)).remote(parts) for node in nodes], strict=True):
         with suppress(RayError):
             ray.get(task)
             answering.append(node)
     return answering
 
 
-@ray.remote(max_calls=1)
-def _answer() -> None:
-    pass
+@ray.remote
+def _clear(parts: list[Part]) -> None:
+    for part in parts:
+        reset(part.container())
 
 
 def on_node(node: str) -> dict[str, Any]:
@@ -114,10 +114,13 @@ _tidying = threading.Lock()
 def nearby(part: Part) -> DenseHashTable | None:
     """This node's table, read-only, or None. It stays mapped between tasks, so that they find their pages in place."""
     table = _nearby.get(part, UNSET)
-    if table is UNSET:
-        table = _nearby[part] = part.attach(readonly=True)
-        if _tidying.acquire(blocking=False):
-            threading.Thread(target=_tidy, name="shmrt.ray", daemon=True).start()
+    return reattach(part) if table is UNSET else table
+
+
+def reattach(part: Part) -> DenseHashTable | None:
+    table = _nearby[part] = part.attach(readonly=True)
+    if _tidying.acquire(blocking=False):
+        threading.Thread(target=_tidy, name="shmrt.ray", daemon=True).start()
     return table
 
 

@@ -5,18 +5,21 @@ refresh cannot end up with older contents. It sits on the creator's node and its
 can be killed at any moment. Lookups never involve it.
 """
 
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
-from contextlib import closing, suppress
+from collections.abc import ItemsView, Iterator, ValuesView
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from shmrt.errors import InvalidTypeError, ResourceMismatchError, ShmrtError
-from shmrt.memory.inventory import reset
+from shmrt.errors import InvalidTypeError
+from shmrt.ray.guard import guard_on, keep
 from shmrt.ray.handle import ClusterTable
-from shmrt.ray.nodes import TABLE, Part, find_method, forget, gone, live_nodes, nearby, on_node, this_node
-from shmrt.table.schema import UNSET
+from shmrt.ray.nodes import Part, clear_everywhere, find_method, gone, live_nodes, nearby, on_node, reattach, this_node
+from shmrt.ray.routing import Share, gather, unpack_shares
+from shmrt.table.base import codecs_of, spec_of
+from shmrt.table.schema import UNSET, codecs
 from shmrt.table.table import DenseHashTable
 from shmrt.tensor.dtypes import Array
 
@@ -28,14 +31,16 @@ def replicate(table: DenseHashTable) -> "ReplicatedTable":
     return ReplicatedTable(table)
 
 
-class ReplicatedTable(ClusterTable, Mapping[Any, Any]):
+class ReplicatedTable(ClusterTable):
     """The reading half of `DenseHashTable`, answered from the copy on whichever node the caller runs."""
 
     _source: DenseHashTable | None = None
 
     def __init__(self, table: DenseHashTable) -> None:
         _require_table(table)
-        self._bind(Part.new(), table._spec | {"initial_num_buckets": table.num_buckets})
+        self._bind(Part.new(), spec_of(table) | {"initial_num_buckets": table.num_buckets})
+        for node in live_nodes():
+            guard_on(node)  # so that they start alongside the publisher
         self._source = table
         self._own([self._part.start(_Publisher, this_node(), self._spec)])
         try:
@@ -53,12 +58,7 @@ class ReplicatedTable(ClusterTable, Mapping[Any, Any]):
         table = self._source if table is None else table
         _require_table(table)
         assert table is not None
-        for setting in ("key_dtype", "key_shape", "value_dtype", "value_shape"):
-            if table._spec[setting] != self._spec[setting]:
-                raise ResourceMismatchError(
-                    f"the replicas have {setting}={self._spec[setting]!r}, but this table has "
-                    f"{setting}={table._spec[setting]!r}. Replicate it anew."
-                )
+        self._require_same_kinds(spec_of(table), "the table", "Replicate it anew.")
         self._ask("publish", _put(table))
 
     def local(self) -> DenseHashTable:
@@ -67,8 +67,7 @@ class ReplicatedTable(ClusterTable, Mapping[Any, Any]):
         table = nearby(self._part)
         if table is None or table.closed:
             self._ask("serve", this_node())
-            forget(self._part)
-            if (table := nearby(self._part)) is None:
+            if (table := reattach(self._part)) is None:
                 raise gone("replicated table")
         return table
 
@@ -126,75 +125,70 @@ def _require_table(table: object) -> None:
 
 def _put(table: DenseHashTable) -> list[Any]:
     """Ray moves each of these objects to a node once, and frees them all when the list is dropped."""
-    return [ray.put(batch) for batch in table.export_batches()]
+    return [ray.put(tuple(map(_share, codecs_of(table), batch))) for batch in table.export_batches()]
+
+
+def _share(codec: Any, items: Any) -> Share | None:
+    """Plain arrays, which Ray hands over in place. It would pickle text item by item."""
+    if codec is None:
+        return None
+    if codec.text is None:
+        return None, items.reshape(-1).view(np.uint8)
+    return gather(codec, codec.pack(items, items.shape), np.arange(len(items)))
 
 
 @ray.remote
 class _Publisher:
-    """Its methods return shmrt's errors, which Ray would wrap if they were raised."""
+    """Its methods return errors, since Ray would wrap them if they were raised."""
 
     def __init__(self, part: Part, spec: dict[str, Any]) -> None:
         self._part, self._spec = part, spec
-        self._guarded: set[str] = set()  # after a restart each node gets a second guard, which does no harm
+        nearby(part)  # a second holder beside the guard
 
-    def publish(self, batches: list[Any]) -> ShmrtError | None:
-        return self._install(live_nodes(), batches)
+    def publish(self, batches: list[Any]) -> Exception | None:
+        """If that fails on some node, or the sender dies, the others get what this node has then."""
+        failure = self._install(live_nodes(), batches)
+        if (table := reattach(self._part)) is not None and failure:
+            self._install([node for node in live_nodes() if node != this_node()], _put(table))
+        return failure
 
-    def serve(self, node: str) -> ShmrtError | None:
+    def serve(self, node: str) -> Exception | None:
         if ray.get(_has_copy.options(**on_node(node)).remote(self._part)):
             return None  # all the tasks on a new node ask at once
-        if (table := self._part.attach()) is None:
+        if (table := reattach(self._part)) is None:
             return gone("replicated table")
-        with table:
-            return self._install([node], _put(table))
+        return self._install([node], _put(table))
 
     def discard(self) -> None:
-        tasks = [_discard_copy.options(**on_node(node)).remote(self._part) for node in live_nodes()]
-        ray.wait(tasks, num_returns=len(tasks))
+        clear_everywhere([self._part])
 
-    def _install(self, nodes: list[str], batches: list[Any]) -> ShmrtError | None:
-        me = ray.get_runtime_context().get_actor_id()
-        tasks = [
-            _install_copy.options(**on_node(node)).remote(self._part, self._spec, batches, me, node in self._guarded)
-            for node in nodes
-        ]
+    def _install(self, nodes: list[str], batches: list[Any]) -> Exception | None:
+        """Waits for every node, or a slow one could put these contents over the next."""
+        tasks = [_install_copy.options(**on_node(node)).remote(self._part, self._spec, batches) for node in nodes]
         failure = None
         for node, task in zip(nodes, tasks, strict=True):
             try:
                 ray.get(task)
-                self._guarded.add(node)
             except RayError as error:
-                if isinstance(error, RayTaskError) and isinstance(error.cause, ShmrtError):
-                    failure = error.cause
-                    failure.add_note(f"on the node {node}, which keeps the contents that it had")
-                elif node in live_nodes():
-                    raise
+                if node in live_nodes():
+                    failure = error.cause if isinstance(error, RayTaskError) else error
+                    failure.add_note(f"on the node {node}")
         return failure
 
 
 @ray.remote
-def _install_copy(part: Part, spec: dict[str, Any], batches: list[Any], publisher: str, is_guarded: bool) -> None:
-    starts = range(0, len(batches), FETCHED_AT_ONCE)
-    contents = (batch for start in starts for batch in ray.get(batches[start : start + FETCHED_AT_ONCE]))
-    table = part.attach()
-    if table is not None and is_guarded:
-        with table:
+def _install_copy(part: Part, spec: dict[str, Any], batches: list[Any]) -> None:
+    starts, sides = range(0, len(batches), FETCHED_AT_ONCE), codecs(spec)
+    fetched = (shares for start in starts for shares in ray.get(batches[start : start + FETCHED_AT_ONCE]))
+    contents = (unpack_shares(sides, *shares) for shares in fetched)
+    keep(part)
+    existing = part.attach()
+    with part.create(spec, contents) if existing is None else existing as table:
+        if table is existing:
             table.replace(contents)
-        return
-    with closing(part.start_guard(publisher)) as guard:
-        if table is None:
-            table = part.create(spec, contents)
-        else:
-            table.replace(contents)
-        with table:
-            guard.hold(TABLE)
+        keep(part)
 
 
 @ray.remote
 def _has_copy(part: Part) -> bool:
     return part.attach() is not None
-
-
-@ray.remote
-def _discard_copy(part: Part) -> None:
-    reset(part.container())

@@ -17,6 +17,8 @@ from cython.cimports.shmrt.table.columns import Codec, Column
 
 cnp.import_array()
 
+Share = tuple[Any, Any]  # keys or values on their way: their offsets if they are text, and their bytes
+
 
 @cython.cfunc
 @cython.inline
@@ -84,8 +86,8 @@ def size_of(column: Column) -> int:
     return column.count * column.items.stride + column.items.used
 
 
-def gather(codec: Codec, column: Column, wanted: cnp.ndarray) -> tuple[Any, Any]:
-    """The items at positions that `route` gave, as a share: their offsets if they are text, and their bytes."""
+def gather(codec: Codec, column: Column, wanted: cnp.ndarray) -> Share:
+    """The items at those int64 positions, which must lie in the column."""
     positions: cython.pointer[int64_t] = cython.cast(cython.pointer[int64_t], cnp.PyArray_DATA(wanted))
     count: cython.size_t = len(wanted)
     size: cython.size_t = count * codec.width
@@ -111,11 +113,15 @@ def gather(codec: Codec, column: Column, wanted: cnp.ndarray) -> tuple[Any, Any]
     return offsets, data
 
 
-def as_batch(codec: Codec, share: tuple[Any, Any]) -> Any:
+def as_batch(codec: Codec, share: Share) -> Any:
     """A share as a flat batch that any table method takes: an array of numbers, or a `Column` of text."""
     offsets, data = share
     return data.view(codec.dtype).reshape(-1, *codec.shape) if offsets is None else codec.pack_spans(offsets, data)
 
 
-def as_column(codec: Codec, share: tuple[Any, Any]) -> Column:
+def as_column(codec: Codec, share: Share) -> Column:
     return codec.pack(as_batch(codec, share))
+
+
+def unpack_shares(codecs: tuple[Any, Any], keys: Share, values: Share | None) -> tuple[Column, Any]:
+    return as_column(codecs[0], keys), values and as_batch(codecs[1], values)

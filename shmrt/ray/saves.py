@@ -1,23 +1,27 @@
 """A saved `ShardedTable`: a folder with a manifest, and two saved tables a shard: its entries and its tokens.
 
-Each save writes files under new names and then replaces the manifest, so a kill leaves the previous save whole.
+Each save writes files under new names and then replaces the manifest, so a kill leaves the previous save whole. Savers
+take turns by a lock, so each can remove whatever the manifest does not name.
 """
 
+import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self
 
-from shmrt.errors import CorruptDataError, InvalidArgumentError, PathNotFoundError, ShmrtError
+from shmrt.errors import CorruptDataError, InvalidArgumentError, PathNotFoundError
+from shmrt.ray.receipts import Receipt, load_tokens, tokens_file
 from shmrt.ray.routing import as_batch, gather, route
 from shmrt.table.files import Path, SavedTable, replacing
 from shmrt.table.schema import codecs
 
 FORMAT, VERSION = "shmrt.ShardedTable", 1
-MANIFEST = "manifest.json"
+MANIFEST, LOCK = "manifest.json", ".lock"
 _SHARD_FILE = re.compile(r"shard-\d+-[0-9a-f]+\.npz")
+_WRITTEN_FILE = re.compile(r"shard-\d+-[0-9a-f]{16}(\.tokens)?\.npz")
 
 
 class Save(NamedTuple):
@@ -46,9 +50,8 @@ class Save(NamedTuple):
             raise CorruptDataError(f"cannot use the {MANIFEST} in {path!r}: {error}.") from error
         return cls([os.path.join(path, name) for name in names], next_id)
 
-    def has_tokens_for(self, shards: int) -> bool:
-        """A shard's tokens say nothing about a batch that is split another way."""
-        return len(self.files) == shards and self.is_folder
+    def tokens(self, shard: int, shards: int) -> dict[str, Receipt]:
+        return load_tokens(self.files, shard, shards) if self.is_folder else {}
 
     def spec(self) -> dict[str, Any]:
         with closing(SavedTable(self.files[0])) as saved:
@@ -66,43 +69,40 @@ class Save(NamedTuple):
                     yield kept[0], kept[1] if len(kept) > 1 else None
 
 
-def tokens_of(file: str) -> str:
-    return file.removesuffix(".npz") + ".tokens.npz"
-
-
-@contextmanager
-def new_files(folder: str, shards: int) -> Iterator[list[str]]:
-    """The paths for a new save. Whatever they hold is removed if the block fails."""
+def write(folder: str, shards: int, write_files: Callable[[list[str]], int]) -> None:
+    """`write_files` has the shards save themselves at the paths that it is given, and returns the next id."""
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise InvalidArgumentError(f"cannot save to {folder!r}, which is a file. A ShardedTable is saved as a folder.")
     os.makedirs(folder, exist_ok=True)
     token = os.urandom(8).hex()
-    files = [os.path.join(folder, f"shard-{shard}-{token}.npz") for shard in range(shards)]
+    names = [f"shard-{shard}-{token}.npz" for shard in range(shards)]
+    files = [os.path.join(folder, name) for name in names]
     unshared = PathNotFoundError(f"not every node sees this {folder!r}. Save to a file system that all share.")
-    try:
+    with open(os.path.join(folder, LOCK), "wb") as lock:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            yield files
-        except PathNotFoundError as error:
-            raise unshared from error
-        if not all(map(os.path.exists, files)):
-            raise unshared
-    except BaseException:
-        _remove(files)
-        raise
+            try:
+                next_id = write_files(files)
+            except PathNotFoundError as error:
+                raise unshared from error
+            if not all(map(os.path.exists, files)):
+                raise unshared
+            manifest = {"format": FORMAT, "version": VERSION, "files": names, "next_id": next_id}
+            with replacing(os.path.join(folder, MANIFEST)) as file:
+                file.write(json.dumps(manifest, indent=1).encode())
+        finally:
+            _remove_strays(folder)
 
 
-def commit(folder: str, save: Save) -> None:
-    superseded = []
-    with suppress(ShmrtError):
-        superseded = Save.open(folder).files
-    names = list(map(os.path.basename, save.files))
-    manifest = {"format": FORMAT, "version": VERSION, "files": names, "next_id": save.next_id}
-    with replacing(os.path.join(folder, MANIFEST)) as file:
-        file.write(json.dumps(manifest, indent=1).encode())
-    _remove(superseded)
-
-
-def _remove(files: list[str]) -> None:
-    for path in [*files, *map(tokens_of, files)]:
-        with suppress(FileNotFoundError):
+def _remove_strays(folder: str) -> None:
+    """The files of the save before, and of any that failed or was killed."""
+    try:
+        wanted = {path for file in Save.open(folder).files for path in (file, tokens_file(file))}
+    except PathNotFoundError:
+        wanted = set()
+    except CorruptDataError:  # perhaps of a later release, which can still read it
+        return
+    for name in filter(_WRITTEN_FILE.fullmatch, os.listdir(folder)):
+        if (path := os.path.join(folder, name)) not in wanted:
             os.unlink(path)

@@ -1,7 +1,7 @@
 """One shard: a table, and a journal through which each write counts once, whenever the writer dies.
 
-Invariant: only the shard's actor writes, one request at a time, and it finishes a dead predecessor's request before it
-takes another. The journal is a table too, so each of these steps is one atomic change:
+Invariant: only the shard's actor writes, one request at a time, and it finishes the request in the journal, if there is
+one, before it takes another. The journal is a table too, so each of these steps is one atomic change:
 
     1  store the intent: the request, and what it needs of the state before it       until here, nothing has happened
     2  change the table                                                              a successor does it again
@@ -9,29 +9,27 @@ takes another. The journal is a table too, so each of these steps is one atomic 
     4  delete the intent
 
 Step 2 can be repeated because it comes to the same absolute values: an `add` is redone from the values in its intent.
-Readers therefore never see a sum go back or overshoot.
+Readers therefore never see a sum go back or overshoot. Having no room for step 3 is the same as dying before it.
+
+Shard 0 hands out ids. It knows nothing of the values that were inserted elsewhere, so whoever wants new ids first asks
+every shard for `next_id`, and names the highest as the floor.
 """
 
 import pickle
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmrt.errors import IntegerOverflowError, ShmrtError
-from shmrt.ray.routing import as_batch, as_column, gather
+from shmrt.memory.names import new_instance
+from shmrt.ray.receipts import TOKEN, Receipt, Stamp, save_tokens
+from shmrt.ray.routing import Share, as_batch, as_column, gather, unpack_shares
+from shmrt.table.base import codecs_of
 from shmrt.table.table import DenseHashTable
 
-Share = tuple[Any, Any]  # keys or values, as `routing.gather` packs them
-INTENT, IDS, RECEIPT = "intent", "ids", "receipt "
-TOKEN = "token "  # starts the name of a caller that is a user's token
-
-
-class Stamp(NamedTuple):
-    """A caller's requests have rising numbers, and it sends one only after the reply to the one before."""
-
-    caller: str
-    number: int
+NAME, INTENT, IDS, RECEIPT = "name", "intent", "ids", "receipt "
 
 
 class Intent(NamedTuple):
@@ -42,9 +40,17 @@ class Intent(NamedTuple):
     before: Any
 
 
+def new_journal(next_id: int, receipts: dict[str, Receipt]) -> dict[str, bytes]:
+    """What a journal starts with."""
+    entries: dict[str, Any] = {RECEIPT + caller: receipt for caller, receipt in receipts.items()}
+    entries |= {NAME: new_instance(), IDS: (next_id, {})}
+    return {entry: pickle.dumps(value) for entry, value in entries.items()}
+
+
 def read(table: DenseHashTable, operation: str, keys: Share, defaults: Share | None = None) -> Any:
     """What any process on the shard's node may do. Missing text and objects come as `...`, which is never a value."""
-    column = as_column(table._keys, keys)
+    key_codec, value_codec = codecs_of(table)
+    column = as_column(key_codec, keys)
     if operation == "contains":
         return table.contains(column)
     if operation == "get":  # of one key: whether it is there, and its value
@@ -54,25 +60,22 @@ def read(table: DenseHashTable, operation: str, keys: Share, defaults: Share | N
         return table.lookup(column, ...)
     if defaults is None:
         return table.lookup(column)
-    given = as_batch(table._values, defaults)
+    given = as_batch(value_codec, defaults)
     return table.lookup(column, given[0] if len(given) == 1 else given)
 
 
 class Shard:
-    """`reserve_ids` reaches that method of the shard which keeps the table's id counter, if that is another one."""
+    """`reserve_ids` reaches that method of shard 0, if this is another one."""
 
     def __init__(
         self,
         table: DenseHashTable,
         journal: DenseHashTable,
-        reserve_ids: Callable[[Stamp, int], int] | None = None,
+        reserve_ids: Callable[[Stamp, int, int], int] | None = None,
     ) -> None:
         self.table, self.journal = table, journal
+        self._codecs = codecs_of(table)
         self._reserve_ids = reserve_ids or self.reserve_ids
-        if intent := self._recall(INTENT):
-            if self._receipt(intent.stamp) is None:
-                self._finish(intent, is_redo=True)
-            self.journal.pop(INTENT, None)
 
     def _recall(self, entry: str, default: Any = None) -> Any:
         stored = self.journal.get(entry)
@@ -81,46 +84,54 @@ class Shard:
     def _note(self, entry: str, value: Any) -> None:
         self.journal[entry] = pickle.dumps(value, protocol=5)
 
-    def _receipt(self, stamp: Stamp) -> tuple[int, Any] | None:
-        receipt = self._recall(RECEIPT + stamp.caller)
-        return receipt if receipt and receipt[0] >= stamp.number else None
+    def _receipt(self, caller: str) -> Receipt:
+        return self._recall(RECEIPT + caller, Receipt())
 
-    def _columns(self, keys: Share, values: Share | None) -> tuple[Any, Any]:
-        return as_column(self.table._keys, keys), values and as_batch(self.table._values, values)
+    def _settle(self) -> None:
+        if intent := self._recall(INTENT):
+            self._finish(intent, is_redo=True)
 
     def read(self, operation: str, keys: Share, defaults: Share | None = None) -> Any:
         return read(self.table, operation, keys, defaults)
 
     def write(self, stamp: Stamp, operation: str, keys: Share, values: Share | None = None) -> Any:
-        """`insert`, `add` or `remove`, unless it has been done. Returns the result or the error, the same each time."""
-        if receipt := self._receipt(stamp):
-            return receipt[1]
-        before = self.table.lookup(as_column(self.table._keys, keys), 0) if operation == "add" else len(self.table)
+        """`insert`, `add`, `remove` or `pop`, unless it is done. Returns the result or error, the same each time."""
+        self._settle()
+        if (receipt := self._receipt(stamp.caller)).number >= stamp.number:
+            return receipt.outcome
+        if operation == "add":
+            before = self.table.lookup(as_column(self._codecs[0], keys), 0)
+        else:
+            before = self.read("get", keys) if operation == "pop" else len(self.table)
         return self._carry_out(Intent(stamp, operation, keys, values, before))
 
     def _carry_out(self, intent: Intent) -> Any:
         self._note(INTENT, intent)
-        try:
-            return self._finish(intent, is_redo=False)
-        finally:
-            del self.journal[INTENT]
+        return self._finish(intent, is_redo=False)
 
     def _finish(self, intent: Intent, *, is_redo: bool) -> Any:
-        try:
-            outcome: Any = self._apply(intent, is_redo)
-        except ShmrtError as error:
-            outcome = error
-        self._note(RECEIPT + intent.stamp.caller, (intent.stamp.number, outcome))
-        return outcome
+        stamp = intent.stamp
+        if (receipt := self._receipt(stamp.caller)).number < stamp.number:
+            keys, values = unpack_shares(self._codecs, intent.keys, intent.values)
+            try:
+                outcome = self._apply(intent, keys, values, is_redo)
+            except ShmrtError as error:
+                outcome = error
+            receipt = receipt.after(stamp, keys.count, outcome)
+            self._note(RECEIPT + stamp.caller, receipt)
+        del self.journal[INTENT]
+        return receipt.outcome
 
-    def _apply(self, intent: Intent, is_redo: bool) -> int | None:
-        keys, values = self._columns(intent.keys, intent.values)
+    def _apply(self, intent: Intent, keys: Any, values: Any, is_redo: bool) -> Any:
         match intent.operation:
             case "insert":
                 self.table.insert(keys, values)
             case "remove":
                 self.table.remove(keys)
                 return intent.before - len(self.table)
+            case "pop":
+                self.table.remove(keys)
+                return intent.before
             case "add" if not is_redo:
                 self.table.add(keys, values)
             case "add":
@@ -131,9 +142,8 @@ class Shard:
                     finally:  # an overflow is raised after the other deltas are in
                         self.table.insert(keys, sums.lookup(keys))
             case "assign_ids":
-                places = intent.before
-                first = self._reserve_ids(intent.stamp, int(places.max()) + 1)
-                self.table.insert(keys, first + places)
+                places, floor = intent.before
+                self.table.insert(keys, self._reserve_ids(intent.stamp, int(places.max()) + 1, floor) + places)
         return None
 
     def _scratch(self, value_dtype: Any, value_shape: Any = ()) -> DenseHashTable:
@@ -141,64 +151,60 @@ class Shard:
         return DenseHashTable(table.key_dtype, value_dtype, key_shape=table.key_shape, value_shape=value_shape)
 
     def lookup_or_insert(self, keys: Share, values: Share) -> Any:
-        """Needs no journal, as a repeat changes nothing."""
-        return self.table.lookup_or_insert(*self._columns(keys, values))
+        """Needs no intent, as a repeat changes nothing."""
+        self._settle()
+        return self.table.lookup_or_insert(*unpack_shares(self._codecs, keys, values))
 
-    def assign_ids(self, keys: Share) -> Any:
+    def assign_ids(self, floor: int, keys: Share) -> Any:
         """Its intent keeps ids that have been reserved from being skipped. A repeat finds no key missing."""
-        column = as_column(self.table._keys, keys)
+        self._settle()
+        column = as_column(self._codecs[0], keys)
         if (missing := np.flatnonzero(~self.table.contains(column))).size:
-            fresh = gather(self.table._keys, column, missing)
+            fresh = gather(self._codecs[0], column, missing)
             with self._scratch("int64") as numbering:
-                places = numbering.assign_ids(as_column(self.table._keys, fresh))
-            me = self.journal._segment.header.instance
-            stamp = Stamp(me, self._recall(RECEIPT + me, [0])[0] + 1)
-            if error := self._carry_out(Intent(stamp, "assign_ids", fresh, None, places)):
+                places = numbering.assign_ids(as_column(self._codecs[0], fresh))
+            me = self._recall(NAME)
+            stamp = Stamp(me, self._receipt(me).number + 1)
+            if error := self._carry_out(Intent(stamp, "assign_ids", fresh, None, (places, floor))):
                 raise error
         return self.table.lookup(column)
 
-    def reserve_ids(self, stamp: Stamp, count: int) -> int:
+    def reserve_ids(self, stamp: Stamp, count: int, floor: int) -> int:
         """The first of `count` unused ids; the same, if a shard asks again."""
-        next_id, latest = self._recall(IDS, (0, {}))
-        number, first = latest.get(stamp.caller, (0, 0))
+        next_id, latest = self._recall(IDS)
+        number, first = latest.get(stamp.caller, (None, 0))
         if number == stamp.number:
             return first
-        if next_id + count - 1 > np.iinfo(self.table.value_dtype).max:
+        first = max(next_id, floor)
+        if first + count - 1 > min(np.iinfo(self.table.value_dtype).max, np.iinfo(np.int64).max):
             raise IntegerOverflowError(f"the table has no ids left that fit {self.table.value_dtype}. Use a wider one.")
-        self._note(IDS, (next_id + count, latest | {stamp.caller: (stamp.number, next_id)}))
-        return next_id
+        self._note(IDS, (first + count, latest | {stamp.caller: (stamp.number, first)}))
+        return first
 
     def next_id(self) -> int:
-        return self._recall(IDS, [0])[0]
+        """The lowest id above all that this shard has held or handed out."""
+        self._settle()
+        return max(self._recall(IDS)[0], self.table.stats()["next_id"])
 
     def start_ids_at(self, next_id: int) -> None:
-        self._note(IDS, (next_id, {}))
-
-    def past_largest(self) -> int:
-        """The lowest id above all the values here."""
-        return max([0, *(int(values.max()) + 1 for _, values in self.table.export_batches())])
+        self._note(IDS, (next_id, self._recall(IDS)[1]))
 
     def replace(self, shares: list[tuple[Share, Share | None]]) -> None:
-        self.table.replace(self._columns(*share) for share in shares)
+        self._settle()
+        self.table.replace(unpack_shares(self._codecs, *share) for share in shares)
 
     def export(self) -> Any:
         return self.table.export()
 
-    def items(self) -> list[tuple[Any, Any]]:
-        return list(self.table.items())
+    def items(self, most: int | None = None) -> list[tuple[Any, Any]]:
+        return list(islice(self.table.items(), most))
 
     def size(self) -> int:
         return len(self.table)
 
-    def save(self, path: str, tokens_path: str) -> None:
+    def save(self, path: str) -> None:
         """The tokens go too, since the loss of a node is just when Ray runs old tasks again."""
+        self._settle()
         self.table.save(path)
-        numbers = {entry: self._recall(entry)[0] for entry in self.journal if entry.startswith(RECEIPT + TOKEN)}
-        with DenseHashTable(str, "int64", data=numbers) as tokens:
-            tokens.save(tokens_path)
-
-    def load_tokens(self, path: str) -> None:
-        with DenseHashTable.load(path) as tokens:
-            for entry, number in tokens.items():
-                if str(entry).startswith(RECEIPT + TOKEN):
-                    self._note(entry, (number, None))
+        callers = (entry.removeprefix(RECEIPT) for entry in self.journal if entry.startswith(RECEIPT + TOKEN))
+        save_tokens(path, {caller: self._receipt(caller) for caller in callers})

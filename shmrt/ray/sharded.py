@@ -1,60 +1,32 @@
-"""`ShardedTable`: splitting a batch among shards, and putting their answers together."""
+"""`ShardedTable`: its methods, and the life of its shards. scatter.py carries the batches."""
 
 import itertools
-import math
 import operator
 import os
-import threading
-from collections import deque
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Sequence, ValuesView
+from collections.abc import ItemsView, Iterator, Sequence, ValuesView
 from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 import ray
 
-from shmrt.errors import (
-    IntegerOverflowError,
-    InvalidArgumentError,
-    InvalidTypeError,
-    MissingKeyError,
-    ResourceGoneError,
-    ResourceMismatchError,
-    ShardLostError,
-)
-from shmrt.memory.names import new_instance, require_text
+from shmrt.errors import IntegerOverflowError, InvalidArgumentError, InvalidTypeError, MissingKeyError
+from shmrt.memory.names import require_text
 from shmrt.ray import saves
 from shmrt.ray.actor import ShardActor
-from shmrt.ray.calls import Call, checked, results
+from shmrt.ray.guard import guard_on
 from shmrt.ray.handle import ClusterTable
-from shmrt.ray.nodes import Part, answering_nodes, find_method, forget, gone, live_nodes, nearby
-from shmrt.ray.routing import gather, route, size_of
+from shmrt.ray.nodes import Part, clear_everywhere, find_method, live_nodes
+from shmrt.ray.routing import as_batch, as_column, gather
 from shmrt.ray.saves import Save
-from shmrt.ray.shard import TOKEN, Share, Stamp, read
+from shmrt.ray.scatter import Shards
 from shmrt.table.base import WritableTable
 from shmrt.table.columns import Column
 from shmrt.table.files import Path
 from shmrt.table.schema import UNSET, Items, make_spec
-from shmrt.tensor.dtypes import Array, DType, Shape
+from shmrt.tensor.dtypes import Array
 
 MOST_SHARDS = 4096
-WRITE_BYTES = 2 << 20  # to one shard at a time, which bounds its journal
-READ_BYTES = 2 << 20  # small enough to stay in cache, and to travel inside the call
-ROUNDS_AHEAD = 3  # reads in flight to one shard
-TEXT_BYTES = 24  # a guess at one item in a reply
-
-# For each shard that has keys in a round: its number, their positions, and its shares of the keys and the values.
-Round = list[tuple[int, Array, Share, Share | None]]
-
-
-class _Caller(threading.local):
-    """A thread has one write in flight at most, so a shard needs to remember only its latest."""
-
-    def __init__(self) -> None:
-        self.name, self.numbers = new_instance(), itertools.count()
-
-
-_caller = _Caller()
 
 
 class ShardedTable(ClusterTable, WritableTable):
@@ -82,20 +54,13 @@ class ShardedTable(ClusterTable, WritableTable):
     ) -> None:
         kinds = key_dtype, key_shape, value_dtype, value_shape
         spec = make_spec(*kinds, default_value, initial_num_buckets, max_load_factor)
-
-        def fill() -> None:
-            if data is not None:
-                for keys, values in self._batches(data() if callable(data) else data):
-                    self.insert(keys, values)
-                self._restart_ids(0)
-
-        self._start(spec, num_shards, nodes, None, fill)
+        self._start(spec, num_shards, nodes, data=data)
 
     @classmethod
     def load(cls, path: Path, *, num_shards: int | None = None, nodes: Sequence[str] | None = None) -> Self:
         """A table, with any number of shards, from a folder of `save` or a file of `DenseHashTable.save`."""
         save, table = Save.open(path), cls.__new__(cls)
-        table._start(save.spec(), num_shards, nodes, save, lambda: table._ask([0], "start_ids_at", save.next_id))
+        table._start(save.spec(), num_shards, nodes, save=save)
         table._last_save = os.path.abspath(path)
         return table
 
@@ -104,8 +69,8 @@ class ShardedTable(ClusterTable, WritableTable):
         spec: dict[str, Any],
         num_shards: int | None,
         nodes: Sequence[str] | None,
-        save: Save | None,
-        finish: Callable[[], object],
+        save: Save | None = None,
+        data: Any = None,
     ) -> None:
         part, places = Part.new(), _checked_nodes(nodes)
         count = len(places) if num_shards is None else num_shards
@@ -113,19 +78,27 @@ class ShardedTable(ClusterTable, WritableTable):
             raise InvalidArgumentError(f"num_shards must be an integer from 1 to {MOST_SHARDS:,}; got {count!r}.")
         self._bind(part, spec, num_shards=operator.index(count))
         self._nodes = nodes and places
-        self._own([self._start_actor(shard, node) for shard, node in zip(self._all, itertools.cycle(places))])
+        self._scatter.is_own = True
+        self._own([self._start_actor(shard, node) for shard, node in zip(range(count), itertools.cycle(places))])
         try:
-            self._ask(self._all, "create", spec, self.num_shards, save)
-            finish()
+            for node in places[:count]:
+                guard_on(node)  # so that they start alongside the shards' actors
+            self._shards.ask_all("create", spec, self.num_shards, save)
+            for keys, values in () if data is None else self._batches(data() if callable(data) else data):
+                self.insert(keys, values)
         except BaseException:
             self.close()
             raise
+
+    def _bind(self, part: Part, spec: dict[str, Any], **settings: Any) -> None:
+        super()._bind(part, spec, **settings)
+        self._scatter = Shards(part, self.num_shards, self._keys, self._values)
 
     def _start_actor(self, shard: int, node: str) -> Any:
         return self._part.shard(shard).start(ShardActor, node, self._part, shard)
 
     def _discard(self, actors: list[Any]) -> None:
-        for call in [Call(self._part, shard, "discard") for shard in self._all]:
+        for call in [self._scatter.call(shard, "discard") for shard in self._scatter.numbers]:
             call.outcome()
 
     @property
@@ -133,93 +106,14 @@ class ShardedTable(ClusterTable, WritableTable):
         return self._state["num_shards"]
 
     @property
-    def _all(self) -> range:
-        return range(self.num_shards)
-
-    def _ask(self, shards: Iterable[int], method: str, *arguments: Any) -> list[Any]:
+    def _shards(self) -> Shards:
         self._check()
-        return self._results([Call(self._part, shard, method, *arguments) for shard in shards])
-
-    def _results(self, calls: list[Call]) -> list[Any]:
-        try:
-            return results(calls)
-        except ShardLostError:
-            if self._actors is None and len(self.lost_shards()) == self.num_shards:
-                raise gone("sharded table, or every node that had a shard of it,") from None
-            raise
+        return self._scatter
 
     def _values_for(self, method: str) -> Items:
         if self._values is None:
             raise InvalidTypeError(f"this table is a set of keys, so it has no {method}. Give it a value_dtype.")
         return self._values
-
-    def _rounds(
-        self, keys: Column, values: Column | None = None, reply_width: int = 0, limit: int | None = None
-    ) -> Iterator[Round]:
-        """Each round moves about `limit` bytes to and from a shard."""
-        self._check()
-        size = size_of(keys) + (0 if values is None else size_of(values)) + keys.count * reply_width
-        step = max(math.ceil(keys.count / (size // ((limit or WRITE_BYTES) * self.num_shards) + 1)), 1)
-        for start in range(0, keys.count, step):
-            yield [
-                (shard, at, gather(self._keys, keys, at), None if values is None else gather(self._values, values, at))
-                for shard, at in enumerate(route(self._keys, keys, self.num_shards, start, start + step))
-                if len(at)
-            ]
-
-    def _read(self, operation: str, keys: Column, defaults: Column | None, dtype: DType, shape: Shape) -> Array:
-        """Remote shards work while this process reads those on its own node."""
-        answer = _Answer(keys, dtype, shape)
-        single = None if defaults is None or defaults.shape else gather(self._values, defaults, np.zeros(1, np.int64))
-        pending: deque[tuple[Array, Call]] = deque()
-
-        def collect(keeping: int) -> None:
-            while len(pending) > keeping:
-                at, call = pending.popleft()
-                answer.put(at, *self._results([call]))
-
-        for shares in self._rounds(keys, None if single else defaults, answer.width, READ_BYTES):
-            for shard, at, *share in sorted(shares, key=lambda each: nearby(self._part.shard(each[0])) is not None):
-                request = operation, share[0], single or share[1]
-                if (found := self._read_nearby(shard, request)) is not None:
-                    answer.put(at, found)
-                else:
-                    pending.append((at, Call(self._part, shard, "read", *request, reply_bytes=answer.bytes_for(at))))
-            collect(ROUNDS_AHEAD * (self.num_shards - 1 or 1))
-        collect(0)
-        return answer.array
-
-    def _read_nearby(self, shard: int, request: tuple[Any, ...]) -> Any:
-        part = self._part.shard(shard)
-        try:
-            return None if (table := nearby(part)) is None else read(table, *request)
-        except ResourceGoneError:  # its actor knows more
-            forget(part)
-            return None
-
-    def _write(self, operation: str, keys: Column, values: Column | None, token: str | None = None) -> list[Any]:
-        caller, numbers = (_caller.name, _caller.numbers) if token is None else (TOKEN + token, itertools.count())
-        outcomes, overflow = [], None
-        for shares in self._rounds(keys, values):
-            stamp = Stamp(caller, next(numbers))
-            calls = [Call(self._part, shard, "write", stamp, operation, *share) for shard, _, *share in shares]
-            try:
-                outcomes += self._results(calls)
-            except IntegerOverflowError as error:  # all other deltas still count
-                overflow = error
-        return checked(overflow or outcomes)
-
-    def _fetch(self, method: str, keys: Column, values: Column | None) -> Any:
-        """A write that answers with a value for each key."""
-        answer = _Answer(keys, self._values_for(method).dtype, self.value_shape)
-        for shares in self._rounds(keys, values, answer.width):
-            calls = [
-                Call(self._part, shard, method, *filter(None, share), reply_bytes=answer.bytes_for(at))
-                for shard, at, *share in shares
-            ]
-            for (_, at, *_), found in zip(shares, self._results(calls), strict=True):
-                answer.put(at, found)
-        return answer.array[()]
 
     def lookup(self, keys: Any, default: Any = UNSET, out: Any = None) -> Any:
         """As `DenseHashTable.lookup`."""
@@ -227,11 +121,11 @@ class ShardedTable(ClusterTable, WritableTable):
         if out is not None:
             codec.target(out, packed, None)
         if codec.text is not None and default is not UNSET:
-            result = self._read("lookup_or_mark", packed, None, codec.dtype, ())
+            result = self._shards.read("lookup_or_mark", packed, None, codec.dtype, ())
             codec.fill_missing(result, np.asarray(result != ...), default)
         else:
             defaults = None if default is UNSET or default is None else codec.pack(default, packed.shape, True)
-            result = self._read("lookup", packed, defaults, codec.dtype, codec.shape)
+            result = self._shards.read("lookup", packed, defaults, codec.dtype, codec.shape)
         if out is None:
             return result if result.ndim else result[()]
         codec.copy_out(result, out)
@@ -239,11 +133,11 @@ class ShardedTable(ClusterTable, WritableTable):
 
     def contains(self, keys: Any) -> Any:
         """As `DenseHashTable.contains`."""
-        return self._read("contains", self._keys.pack(keys), None, np.dtype(bool), ())[()]
+        return self._shards.read("contains", self._keys.pack(keys), None, np.dtype(bool), ())[()]
 
     def insert(self, keys: Any, values: Any = None) -> None:
         """As `DenseHashTable.insert`."""
-        self._write("insert", *self._entries(keys, values))
+        self._shards.write("insert", *self._entries(keys, values))
 
     def _entries(self, keys: Any, values: Any) -> tuple[Column, Column | None]:
         packed = self._keys.pack(keys)
@@ -263,51 +157,55 @@ class ShardedTable(ClusterTable, WritableTable):
         if token is not None:
             require_text("token", token)
         packed = self._keys.pack(keys)
-        self._write("add", packed, codec.pack(deltas, packed.shape, True), token)
+        self._shards.write("add", packed, codec.pack(deltas, packed.shape, True), token)
 
     def remove(self, keys: Any) -> int:
         """As `DenseHashTable.remove`."""
-        return sum(self._write("remove", self._keys.pack(keys), None))
+        return sum(self._shards.write("remove", self._keys.pack(keys)))
 
     def lookup_or_insert(self, keys: Any, values: Any) -> Any:
         """As `DenseHashTable.lookup_or_insert`."""
         packed = self._keys.pack(keys)
         offered = self._values_for("lookup_or_insert").pack(values, packed.shape, True)
-        return self._fetch("lookup_or_insert", packed, offered)
+        return self._shards.fetch("lookup_or_insert", packed, offered)[()]
 
     def assign_ids(self, keys: Any) -> Any:
         """As `DenseHashTable.assign_ids`, except that one batch's new ids go shard by shard, not in its order."""
         if not self._has_ids:
             name = self._values_for("assign_ids").name
             raise InvalidTypeError(f"`assign_ids` needs values that are single integers, and these are {name}.")
-        return self._fetch("assign_ids", self._keys.pack(keys), None)
+        packed, unknown = self._keys.pack(keys), np.iinfo(self._values.dtype).max
+        ids = self._shards.read("lookup", packed, self._values.pack(unknown, (), True), self._values.dtype, ())
+        if (at := np.flatnonzero(ids == unknown)).size:
+            new_keys = as_column(self._keys, gather(self._keys, packed, at))
+            ids.flat[at] = self._shards.fetch("assign_ids", new_keys, None, max(self._shards.ask_all("next_id")))
+        return ids[()]
 
     @property
     def _has_ids(self) -> bool:
         return self._values is not None and self._values.is_integer and not self._values.shape
 
-    def _restart_ids(self, lowest: int) -> None:
-        if self._has_ids:
-            self._ask([0], "start_ids_at", max(lowest, *self._ask(self._all, "past_largest")))
-
     def export(self) -> tuple[Array, Any]:
         """As `DenseHashTable.export`: the whole table, in this process."""
-        keys, values = zip(*self._ask(self._all, "export"), strict=True)
+        keys, values = zip(*self._shards.ask_all("export"), strict=True)
         return np.concatenate(keys), None if self._values is None else np.concatenate(values)
 
     def export_batches(self) -> Iterator[tuple[Array, Any]]:
         """The same as `export`, one shard at a time."""
-        return (self._ask([shard], "export")[0] for shard in self._all)
+        return (self._shards.ask([shard], "export")[0] for shard in self._shards.numbers)
 
     def replace(self, keys: Any, values: Any = None) -> None:
         """As `DenseHashTable.replace`, but atomic for each shard rather than for the whole table."""
-        contents: list[list[Any]] = [[] for _ in self._all]
+        shards, next_id = self._shards, 0
+        contents: list[list[Any]] = [[] for _ in shards.numbers]
         for batch in self._batches(keys if values is None else (keys, values)):
-            for shard, _, *share in itertools.chain.from_iterable(self._rounds(*self._entries(*batch))):
+            columns = self._entries(*batch)
+            for shard, _, *share in itertools.chain.from_iterable(shards.rounds(*columns)):
                 contents[shard].append(share)
-        self._check()
-        self._results([Call(self._part, shard, "replace", shares) for shard, shares in enumerate(contents)])
-        self._restart_ids(0)
+                if self._has_ids and (numbers := share[1]):
+                    next_id = max(next_id, int(as_batch(self._values, numbers).max()) + 1)
+        shards.ask_all("start_ids_at", next_id)  # first, or an id that is given meanwhile could be given again
+        shards.results([shards.call(shard, "replace", shares) for shard, shares in enumerate(contents)])
 
     def clear(self) -> None:
         self.replace({})
@@ -317,24 +215,18 @@ class ShardedTable(ClusterTable, WritableTable):
 
         The previous save there stays until this one is whole. Each shard is saved as it is between two writes.
         """
-        self._check()
-        folder = os.path.abspath(os.fsdecode(path))
-        with saves.new_files(folder, self.num_shards) as files:
-            self._results(
-                [Call(self._part, shard, "save", file, saves.tokens_of(file)) for shard, file in enumerate(files)]
-            )
-            [next_id] = self._ask([0], "next_id")
-        saves.commit(folder, Save(files, next_id))
+        shards, folder = self._shards, os.path.abspath(os.fsdecode(path))
+
+        def write_files(files: list[str]) -> int:
+            shards.results([shards.call(shard, "save", file) for shard, file in enumerate(files)])
+            return max(shards.ask_all("next_id"))
+
+        saves.write(folder, self.num_shards, write_files)
         self._last_save = folder
 
     def lost_shards(self) -> list[int]:
         """The numbers of the shards that need `restore`."""
-        return [shard for shard, stats in enumerate(self._survey()) if stats is None]
-
-    def _survey(self) -> list[dict[str, Any] | None]:
-        self._check()
-        outcomes = [call.outcome() for call in [Call(self._part, shard, "stats") for shard in self._all]]
-        return [None if isinstance(outcome, ShardLostError) else checked(outcome) for outcome in outcomes]
+        return [shard for shard, stats in enumerate(self._shards.survey()) if stats is None]
 
     def restore(self, path: Path | None = None) -> list[int]:
         """Bring the lost shards back as they were saved, on the live nodes that have fewest. Returns their numbers.
@@ -342,38 +234,38 @@ class ShardedTable(ClusterTable, WritableTable):
         `path` defaults to where this handle last saved or was loaded from. The other shards stay as they are, and all
         handles go on working. Only the handle that created the table can do this.
         """
-        survey, path = self._survey(), self._last_save if path is None else path
+        survey, path = self._shards.survey(), self._last_save if path is None else path
         if self._actors is None:
             raise InvalidArgumentError("only the handle that created the table can restore it, as it owns the actors.")
-        lost = [shard for shard in self._all if survey[shard] is None]
+        lost = [shard for shard, stats in enumerate(survey) if stats is None]
         if not lost:
             return lost
         if path is None:
             raise InvalidArgumentError("this handle has not saved the table. Give restore() the path of a save.")
         save = Save.open(path)
-        saved = save.spec()
-        if any(saved[kind] != self._spec[kind] for kind in ("key_dtype", "key_shape", "value_dtype", "value_shape")):
-            raise ResourceMismatchError(f"the table in {path!r} has other dtypes or shapes than {self!r}.")
-        alive, used = answering_nodes(), [stats["node_id"] for stats in survey if stats]
+        self._require_same_kinds(save.spec(), f"the save in {path!r}", "Give a save of this table.")
+        for shard in lost:
+            ray.kill(self._actors[shard])  # which frees its name, if only its memory was lost
+        alive = clear_everywhere(list(map(self._part.shard, lost)))  # or their old nodes could still read them
         places = [node for node in self._nodes or () if node in alive] or alive
+        used = [stats["node_id"] for stats in survey if stats]
         for shard in lost:
             used.append(min(places, key=used.count))
-            ray.kill(self._actors[shard])  # which frees its name, if only its memory was lost
             self._actors[shard] = self._start_actor(shard, used[-1])
         find_method.cache_clear()
-        self._ask(lost, "create", self._spec, self.num_shards, save)
-        if 0 in lost:
-            self._restart_ids(save.next_id)
+        survivors = [shard for shard, stats in enumerate(survey) if stats]
+        save = save._replace(next_id=max([save.next_id, *self._shards.ask(survivors, "next_id")]))
+        self._shards.ask(lost, "create", self._spec, self.num_shards, save)
         return lost
 
     def stats(self) -> dict[str, Any]:
         """Totals, and under "shards" each shard's `DenseHashTable.stats()` with its `node_id` and `actor_name`."""
-        shards = self._ask(self._all, "stats")
+        shards = self._shards.ask_all("stats")
         totals = {name: sum(shard[name] for shard in shards) for name in ("size", "shared_bytes")}
         return {"num_shards": self.num_shards, **totals, "shards": shards}
 
     def __len__(self) -> int:
-        return sum(self._ask(self._all, "size"))
+        return sum(self._shards.ask_all("size"))
 
     def _one(self, key: Any) -> Column:
         try:
@@ -390,9 +282,7 @@ class ShardedTable(ClusterTable, WritableTable):
         return False
 
     def __getitem__(self, key: Any) -> Any:
-        packed = self._one(key)
-        [[(shard, _, share, _)]] = self._rounds(packed)
-        is_there, value = self._read_nearby(shard, ("get", share)) or self._ask([shard], "read", "get", share)[0]
+        is_there, value = self._shards.read_one(self._one(key))
         if not is_there:
             raise MissingKeyError(key)
         return value
@@ -404,6 +294,23 @@ class ShardedTable(ClusterTable, WritableTable):
     def __delitem__(self, key: Any) -> None:
         if not self.remove(self._one(key)):
             raise MissingKeyError(key)
+
+    def pop(self, key: Any, default: Any = UNSET) -> Any:
+        """As `DenseHashTable.pop`: of racing callers only one gets the value."""
+        with suppress(MissingKeyError):
+            [(was_there, value)] = self._shards.write("pop", self._one(key))
+            if was_there:
+                return value
+        if default is UNSET:
+            raise MissingKeyError(key)
+        return default
+
+    def popitem(self) -> tuple[Any, Any]:
+        for shard in self._shards.numbers:
+            while items := self._shards.ask([shard], "items", 1)[0]:
+                with suppress(MissingKeyError):
+                    return items[0][0], self.pop(items[0][0])
+        raise MissingKeyError("popitem(): the table is empty.")
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
         """As `DenseHashTable.setdefault`."""
@@ -427,8 +334,8 @@ class _Items(ItemsView[Any, Any]):
     _mapping: ShardedTable
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        for shard in self._mapping._all:
-            yield from self._mapping._ask([shard], "items")[0]
+        for shard in self._mapping._shards.numbers:
+            yield from self._mapping._shards.ask([shard], "items")[0]
 
 
 class _Values(ValuesView[Any]):
@@ -436,21 +343,6 @@ class _Values(ValuesView[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return (value for _, value in self._mapping.items())
-
-
-class _Answer:
-    """The result of a batch, filled in shard by shard."""
-
-    def __init__(self, keys: Column, dtype: DType, shape: Shape) -> None:
-        self.array = np.empty(keys.shape + shape, dtype)
-        self._rows = self.array.reshape(keys.count, *shape)
-        self.width = TEXT_BYTES if dtype.hasobject else dtype.itemsize * math.prod(shape)
-
-    def bytes_for(self, positions: Array) -> int:
-        return len(positions) * self.width + 200
-
-    def put(self, positions: Array, found: Array) -> None:
-        self._rows[positions] = found
 
 
 def _checked_nodes(nodes: Sequence[str] | None) -> list[str]:

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.ray.clusters import eventually, two_nodes
@@ -22,11 +24,22 @@ sys.stdin.read()
 """
 
 
-def run_job(*address, is_killed):
+def guards():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] if "ray::_Guard" in " ".join(process.cmdline()) else []
+    return found
+
+
+def run_job(*address, is_killed, with_guards=False):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", JOB, *address], **pipes) as job:
         assert "ready\n" in job.stdout
         assert segment_files()
+        for guard in guards() if with_guards else ():
+            with suppress(psutil.NoSuchProcess):  # an earlier job's may just have ended
+                guard.kill()
         if is_killed:
             job.kill()
     assert job.returncode == (-9 if is_killed else 0)
@@ -37,6 +50,8 @@ def test_on_a_cluster_that_lives_on():
     with two_nodes() as cluster:
         run_job(cluster.address, is_killed=False)
         run_job(cluster.address, is_killed=True)
+        run_job(cluster.address, is_killed=True, with_guards=True)
+        eventually(lambda: not guards(), 60)
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

@@ -4,7 +4,7 @@ import os
 import pickle
 import signal
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lmdb
@@ -15,7 +15,7 @@ import ray
 
 import shmrt
 from shmrt import DenseHashTable
-from shmrt.ray import ShardedTable, read_lmdb, replicate, sharded
+from shmrt.ray import ShardedTable, read_lmdb, replicate, replicated, scatter
 from tests.ray.clusters import NODE, eventually, here, nodes, run_on, start_on, two_nodes
 from tests.support.processes import segment_files
 
@@ -27,10 +27,6 @@ def cluster():
     with two_nodes() as cluster:
         ray.init(address=cluster.address, log_to_driver=False)
         yield cluster
-
-
-def commands():
-    return [process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"])]
 
 
 def anyone_maps_a_table():
@@ -48,7 +44,6 @@ def anyone_maps_a_table():
 def nothing_stays(cluster):
     yield
     eventually(lambda: not segment_files() and not anyone_maps_a_table(), 10)
-    eventually(lambda: not any("shmrt.ray.guard" in command for command in commands()), 10)
 
 
 def actor_processes(title):
@@ -111,6 +106,27 @@ def test_a_refresh_is_atomic_and_survives_the_publishers_death(cluster):
         assert 4 in ray.get(watcher)
 
 
+def test_a_refresh_that_fails_on_one_node_leaves_them_all_alike(cluster, monkeypatch):
+    """Only the other node can take the new contents in, as if their sender had died just after it had them."""
+
+    class Choosy:
+        def __init__(self, shares, node):
+            self.shares, self.node = shares, node
+
+        def __iter__(self):
+            if here() != self.node:
+                raise shmrt.SharedMemoryFullError("no room")
+            return iter(self.shares)
+
+    with DenseHashTable("int64", "int64", data={1: 2}) as source, replicate(source) as table:
+        source[1] = 3
+        batches = [ray.put(Choosy(ray.get(batch), nodes()[1])) for batch in replicated._put(source)]
+        monkeypatch.setattr(replicated, "_put", lambda _: batches)
+        with pytest.raises(shmrt.SharedMemoryFullError):
+            table.refresh()
+        assert [run_on(node, table.get, 1) for node in nodes()] == [2, 2]
+
+
 def test_a_late_node_gets_the_newest_contents_and_a_dead_one_is_passed_over(cluster):
     with DenseHashTable(str, object, data={"é": [1]}) as source, replicate(source) as table:
         early = pickle.dumps(table)
@@ -170,8 +186,8 @@ def outcome(table, method, *arguments):
 def test_a_sharded_table_agrees_with_a_local_one(cluster, kind, monkeypatch, tmp_path):
     settings, make_keys, make_values, default = KINDS[kind]
     rng = np.random.default_rng(1)
-    monkeypatch.setattr(sharded, "WRITE_BYTES", 300)
-    monkeypatch.setattr(sharded, "READ_BYTES", 100)
+    monkeypatch.setattr(scatter, "WRITE_BYTES", 300)
+    monkeypatch.setattr(scatter, "READ_BYTES", 100)
     with ShardedTable(**settings) as table, DenseHashTable(**settings) as model:
         for count in [0, 1, *rng.integers(2, 70, 6)]:
             for method, *rest in [
@@ -197,6 +213,7 @@ def test_a_sharded_table_agrees_with_a_local_one(cluster, kind, monkeypatch, tmp
                 ("lookup",),
                 ("contains",),
                 ("pop",),
+                ("pop", 7),
                 ("__contains__",),
                 ("__delitem__",),
                 ("setdefault", value),
@@ -225,6 +242,7 @@ def test_a_set_of_keys_from_a_local_tables_file(cluster, tmp_path):
         assert sorted(table) == sorted(table.export()[0]) == [b"", b"b" * 99, b"c", b"d"]
         with pytest.raises(shmrt.InvalidTypeError, match="set of keys"):
             table.lookup([b"a"])
+        assert table.popitem()[0] not in table and len(table) == 3
         table.clear()
         assert not table
 
@@ -309,6 +327,42 @@ def test_a_token_covers_a_task_that_ray_runs_again(cluster, tmp_path):
         table.add(KEYS, 1, token="batch 0")
         table.add(KEYS, 1, token="batch 1")
         assert set(table.lookup(KEYS)) == {2}
+        table.save(tmp_path / "save")
+    with ShardedTable.load(tmp_path / "save", num_shards=1) as table:
+        table.add(KEYS, 1, token="batch 1")
+        assert set(table.lookup(KEYS)) == {2}
+
+
+def test_nothing_is_lost_when_the_guards_are_killed_and_then_the_actors(cluster):
+    with (
+        ShardedTable("int64", "int64", data=(KEYS, KEYS)) as table,
+        DenseHashTable("int64", "int64", data={1: 2}) as source,
+        replicate(source) as replicas,
+    ):
+        with replicas.local() as home:  # the other node's copy may go, and is sent again when it is wanted
+            wanted = {home.container, *(shard["container"] for shard in table.stats()["shards"])}
+        killed = actor_processes("_Guard")
+        for guard in killed:
+            guard.kill()
+
+        def is_guarded_again():
+            guards = {guard.pid for guard in actor_processes("_Guard") if guard not in killed}
+            return all(guards & set(row.processes) for row in shmrt.resources() if row.container in wanted)
+
+        eventually(is_guarded_again)
+        assert (len(killed), kill_actors("ShardActor"), kill_actors("_Publisher")) == (2, 2, 1)
+        assert len(table) == len(KEYS)
+        assert [run_on(node, replicas.get, 1) for node in nodes()] == [2, 2]
+
+
+def test_threads_that_race_and_threads_that_come_and_go(cluster):
+    with ShardedTable(str, "int64", num_shards=1, nodes=nodes()[1:]) as table:
+        for _ in range(40):
+            table["prize"] = 1
+            with ThreadPoolExecutor(2) as threads:
+                assert sum(threads.map(table.pop, ["prize"] * 2, [0] * 2)) == 1
+        with shmrt.attach("journal", table.stats()["shards"][0]["container"]) as journal:
+            assert len(journal) < 10
 
 
 def test_ids_are_dense_and_go_on_after_a_load_with_another_shard_count(cluster, tmp_path):
@@ -321,11 +375,16 @@ def test_ids_are_dense_and_go_on_after_a_load_with_another_shard_count(cluster, 
         del table["word 0"]
         table.save(folder)
         expected = as_dict(table)
-    assert len(list(folder.iterdir())) == 5
+    assert len(list(folder.glob("*.npz"))) == 4
     with ShardedTable.load(folder, num_shards=3) as loaded:
         assert as_dict(loaded) == expected
         assert loaded.lookup(list(expected)).tolist() == list(expected.values())
         assert loaded.assign_ids(["new"]).tolist() == [900]
+        for number in range(1, 7):  # whichever shard has the largest value
+            loaded[f"inserted {number}"] = 1000 * number
+            assert loaded.assign_ids(f"after {number}") == 1000 * number + 1
+        loaded.replace({"a": 4})
+        assert loaded.assign_ids([["a", "b"], ["b", "a"]]).tolist() == [[4, 5], [5, 4]]
     damaged = min(folder.glob("shard-1-*"))
     damaged.write_bytes(damaged.read_bytes()[:-200])
     with pytest.raises(shmrt.CorruptDataError):
@@ -361,7 +420,6 @@ def test_a_lost_node_is_an_error_until_it_is_restored(cluster, tmp_path):
         ray.kill(ray.get_actor(table.stats()["shards"][1]["actor_name"]))
         eventually(lambda: table.lost_shards() == [1])
         assert table.restore() == [1]
-        time.sleep(2)  # the old actor's guard must not take the new table with it
         assert np.array_equal(copy.lookup(KEYS), np.arange(len(KEYS)) + 10)
 
 

@@ -1,5 +1,6 @@
 """Routing, saves and the journal, none of which needs Ray."""
 
+import fcntl
 import itertools
 import json
 import os
@@ -13,9 +14,11 @@ import pytest
 import shmrt
 from shmrt import DenseHashTable
 from shmrt.ray import saves
+from shmrt.ray.receipts import TOKEN, Stamp, load_tokens
 from shmrt.ray.routing import as_column, gather, route
 from shmrt.ray.saves import Save
-from shmrt.ray.shard import Shard, Stamp
+from shmrt.ray.shard import Shard, new_journal
+from tests.support.processes import Child
 from tests.support.stepping import at_each_write
 
 
@@ -64,11 +67,14 @@ def test_a_share_keeps_text_whole():
 
 def save_in_shards(folder, keys, count):
     homes = shards_of(keys, count)
-    with saves.new_files(str(folder), count) as files:
+
+    def write_files(files):
         for shard, file in enumerate(files):
             with DenseHashTable("int64", "int64", data=(keys[homes == shard], -keys[homes == shard])) as table:
                 table.save(file)
-    saves.commit(str(folder), Save(files, 7))
+        return 7
+
+    saves.write(str(folder), count, write_files)
 
 
 @pytest.mark.parametrize(("old", "new"), [(1, 3), (3, 1), (3, 5), (5, 3), (2, 4), (3, 3)])
@@ -84,9 +90,22 @@ def test_every_key_finds_its_new_shard(tmp_path, old, new):
 def test_a_failed_save_leaves_the_one_before(tmp_path):
     save_in_shards(tmp_path, np.arange(10), 2)
     before = set(tmp_path.iterdir())
-    with pytest.raises(shmrt.PathNotFoundError, match="all share"), saves.new_files(str(tmp_path), 2) as files:
-        open(files[0], "w").close()
+    with pytest.raises(shmrt.PathNotFoundError, match="all share"):
+        saves.write(str(tmp_path), 2, lambda files: open(files[0], "w").close())
     assert set(tmp_path.iterdir()) == before
+
+
+def test_savers_take_turns_and_remove_what_a_killed_one_left(tmp_path):
+    def begin_to_save(pipe):
+        saves.write(str(tmp_path), 1, lambda files: (open(files[0], "w").close(), pipe.send(files[0]), pipe.recv()))
+
+    (tmp_path / "notes.npz").touch()
+    with Child(begin_to_save, talks=True) as saver:
+        assert os.path.exists(saver.receive())
+        with open(tmp_path / saves.LOCK) as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    save_in_shards(tmp_path, np.arange(10), 1)
+    assert set(map(str, tmp_path.glob("*.npz"))) == {*Save.open(tmp_path).files, str(tmp_path / "notes.npz")}
 
 
 @pytest.mark.parametrize("change", [{"version": 2}, {"files": ["../x"]}, {"files": []}, {"files": 3}, {"next_id": "1"}])
@@ -100,9 +119,10 @@ def test_a_bad_manifest_is_refused(tmp_path, change):
         Save.open(tmp_path)
 
 
-def tables(**contents):
+def tables(receipts=None, **contents):
     small = {"initial_num_buckets": 16}
-    return DenseHashTable(str, "int8", data=contents, **small), DenseHashTable(str, bytes, **small)
+    journal = DenseHashTable(str, bytes, data=new_journal(0, receipts or {}), **small)
+    return DenseHashTable(str, "int8", data=contents, **small), journal
 
 
 def dies(action, is_fatal):
@@ -141,8 +161,9 @@ def at_each_line():
     shmrt.collect_garbage()
 
 
-def request(table, caller, operation, keys, values):
-    return Stamp(caller, 0), operation, share(table._keys, keys), values and share(table._values, values)
+def request(table, caller, operation, keys, values, total=None):
+    stamp = Stamp(caller, 0, total or len(keys))
+    return stamp, operation, share(table._keys, keys), values and share(table._values, values)
 
 
 def die_after_the_intent(table, journal, write):
@@ -165,7 +186,7 @@ def test_a_write_counts_once_wherever_the_actor_dies(operation, values, expected
             mine = request(table, "me", operation, ["a", "c", "a", "b"], values)
             other = request(table, "other", "add", ["c"], [10])
             kill_during(partial(Shard(table, journal).write, *mine))
-            had_begun = len(journal)
+            had_begun = len(journal) > len(new_journal(0, {}))
             successor = Shard(table, journal)
             if had_begun:
                 successor.write(*other)
@@ -196,7 +217,7 @@ def test_a_death_while_redoing_changes_nothing():
             mine = request(table, "me", "add", ["a", "b", "a"], [1, 2, 4])
             die_after_the_intent(table, journal, mine)
             table.add(["a"], 1)
-            kill_during(partial(Shard, table, journal))
+            kill_during(Shard(table, journal).next_id)
             Shard(table, journal).write(*mine)
             assert dict(table.items()) == {"a": 15, "b": 2}
 
@@ -205,8 +226,79 @@ def test_no_id_is_skipped_wherever_the_actor_dies():
     for kill_during in at_each_line():
         table, journal = tables()
         with table, journal:
-            kill_during(partial(Shard(table, journal).assign_ids, share(table._keys, ["a", "b", "a"])))
+            kill_during(partial(Shard(table, journal).assign_ids, 0, share(table._keys, ["a", "b", "a"])))
             successor = Shard(table, journal)
-            successor.assign_ids(share(table._keys, ["c", "b"]))
-            successor.assign_ids(share(table._keys, ["a", "b", "a"]))
+            successor.assign_ids(0, share(table._keys, ["c", "b"]))
+            successor.assign_ids(0, share(table._keys, ["a", "b", "a"]))
             assert sorted(table.values()) == [0, 1, 2]
+
+
+def test_a_pop_gives_its_value_wherever_the_actor_dies():
+    for kill_during in at_each_line():
+        table, journal = tables(a=10)
+        with table, journal:
+            mine = request(table, "me", "pop", ["a"], None)
+            kill_during(partial(Shard(table, journal).write, *mine))
+            assert Shard(table, journal).write(*mine) == (True, 10)
+            assert not table
+
+
+class NoRoom:
+    """A table, but for one kind of write."""
+
+    def __init__(self, table):
+        self._table = table
+
+    def __getattr__(self, name):
+        return getattr(self._table, name)
+
+    def add(self, *_):
+        raise shmrt.SharedMemoryFullError("no room")
+
+    def __setitem__(self, entry, value):
+        if entry != "intent":
+            self.add()
+        self._table[entry] = value
+
+    def __delitem__(self, entry):
+        del self._table[entry]
+
+
+def test_an_add_counts_once_if_there_was_no_room_for_its_receipt():
+    table, journal = tables(a=10)
+    with table, journal:
+        mine = request(table, TOKEN + "t", "add", ["a"], [1])
+        with pytest.raises(shmrt.SharedMemoryFullError):
+            Shard(table, NoRoom(journal)).write(*mine)
+        Shard(table, journal).write(*mine)
+        assert table["a"] == 11
+
+
+@pytest.mark.parametrize("counts", [[2], [1], [3], [3, 3], [3, 2]])
+def test_saved_tokens_never_count_twice_or_pass_for_complete(tmp_path, counts):
+    files = [str(tmp_path / f"{shard}.npz") for shard in range(2)]
+    for shard, file in enumerate(files):
+        table, journal = tables()
+        with table, journal:
+            Shard(table, journal).write(*request(table, TOKEN + "whole", "add", ["a"], [1], total=2))
+            failing = Shard(NoRoom(table) if shard else table, journal)
+            failing.write(*request(table, TOKEN + "failed", "add", ["a"], [1], total=2))
+            if not shard:
+                Shard(table, journal).write(*request(table, TOKEN + "half", "add", ["a"], [1], total=2))
+            Shard(table, journal).save(file)
+    for turn, count in enumerate(counts):
+        loaded = [load_tokens(files, shard, count) for shard in range(count)]
+        files = [str(tmp_path / f"{turn}-{shard}.npz") for shard in range(count)]
+        for receipts, file in zip(loaded, files, strict=True):
+            table, journal = tables(receipts)
+            with table, journal:
+                Shard(table, journal).save(file)
+    table, journal = tables(loaded[-1])
+    with table, journal:
+        whole, failed, half = (
+            Shard(table, journal).write(*request(table, TOKEN + token, "add", [token], [1], total=2))
+            for token in ("whole", "failed", "half")
+        )
+        assert whole is None and isinstance(failed, shmrt.ClusterError)
+        assert half is None if counts == [2] else isinstance(half, shmrt.ClusterError)
+        assert list(table) == (["half"] if counts == [2] else [])
