@@ -15,9 +15,10 @@ from shmrt.errors import (
 from shmrt.loader.arguments import is_one_of
 from shmrt.loader.collation import Collator
 from shmrt.loader.gathering import Gather
+from shmrt.loader.reach import generators_in
 from shmrt.loader.reports import NO_SAMPLE, POSITION, Casualty
 from shmrt.loader.sampling import Plan, as_indices
-from shmrt.loader.seeding import SavedGlobals, seed_globals
+from shmrt.loader.seeding import Generators
 
 if TYPE_CHECKING:
     from shmrt.loader.worker import Desk
@@ -58,18 +59,26 @@ class BatchMaker:
         seeded: bool = True,
     ) -> None:
         self.dataset, self.gather, self.skip = dataset, gather, skip
+        self.given = dataset, transform, collate_fn, worker_init_fn  # what is the user's
+        self._generators = Generators()
         self._transform, self._collate_fn, self._collator = transform, collate_fn, collator
         self._worker_init_fn, self._single = worker_init_fn, single
         self._reads_batches = not single and bool(getattr(dataset, "__getitems__", None))
         is_plain = type(dataset) in (list, tuple, range) or is_one_of(dataset, *_PLAIN_DATASETS)
         self._needs_seeding = seeded and not (is_plain and transform is None and collate_fn is None)
 
+    def find_generators(self) -> None:
+        """Call in the process that will make batches, before the first."""
+        if self._needs_seeding:
+            self._generators = Generators(generators_in(self.given[:3]))
+
     def start(self, worker: int) -> None:
+        self.find_generators()
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker)
 
     def make(self, plan: Plan, step: int, listed: Any) -> Any:
-        """The batch, in this process, whose global generators stay as they are."""
+        """The batch, in this process, whose generators stay as they are."""
         indices = plan.indices(step, listed)
         if self.gather is not None:
             try:
@@ -78,7 +87,7 @@ class BatchMaker:
                 pass  # reading one sample at a time finds which is at fault
         if not self._needs_seeding:
             return self._batch(as_indices(indices), [NO_SAMPLE], self._collator(), None)
-        with SavedGlobals():
+        with self._generators.borrowed():
             return self._batch(as_indices(indices), [NO_SAMPLE], self._collator(), plan.seed(step))
 
     def serve(self, desk: "Desk", plan: Plan, step: int, listed: Any) -> None:
@@ -90,7 +99,7 @@ class BatchMaker:
                 pass  # as in `make`
         indices = as_indices(indices)
         if desk.is_retry and self._reads_batches:  # if a sample kills this worker too, the board will say which
-            seed_globals(plan.seed(step))
+            self._generators.seed(plan.seed(step))
             self._each(self._read_one, indices, indices, desk.board, [])
         collator, seed = self._collator(in_place=True), plan.seed(step) if self._needs_seeding else None
         batch = self._batch(indices, desk.board, collator, seed)
@@ -108,11 +117,9 @@ class BatchMaker:
         skips: Skips | None = [] if self.skip else None
         had_torch = "torch" in sys.modules
         if seed is not None:
-            seed_globals(seed)
+            self._generators.seed(seed)
         good, samples = self._read(indices, board, skips)
-        if (
-            seed is not None and not had_torch and "torch" in sys.modules
-        ):  # the dataset has just imported it, and found it unseeded
+        if seed is not None and not had_torch and "torch" in sys.modules:  # the dataset found it unseeded
             return self._batch(indices, board, collator, seed)
         if skips and not good:
             return [], skips

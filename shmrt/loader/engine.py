@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from shmrt.errors import ResourceClosedError, WorkerError
 from shmrt.loader.batches import BatchMaker, SkippedSample
 from shmrt.loader.prefetch import Pacing, Prefetch, Raised
+from shmrt.loader.reach import Likeness
 from shmrt.loader.reports import BUSY_NANOSECONDS
 from shmrt.loader.sampling import Plan, Progress, Request
 
@@ -27,7 +28,8 @@ class Engine:
     """What a loader keeps between passes: its settings, its idle workers and its figures.
 
     Each pass under way has a pool to itself, so that passes may overlap. With `start_inline`, each pass runs in this
-    process until it finds itself waiting for the disk.
+    process until it finds itself waiting for the disk. With `persistent=None`, workers serve another pass only if the
+    maker's likeness has stayed the same.
     """
 
     def __init__(
@@ -38,14 +40,14 @@ class Engine:
         pacing: Pacing,
         timeout: float | None,
         *,
-        persistent: bool,
+        persistent: bool | None,
         start_inline: bool = False,
     ) -> None:
         self.maker, self.workers, self.pacing, self.start_inline = maker, workers, pacing, start_inline
         self.workers_in_use = 0 if start_inline else workers
         self._context, self._timeout, self._persistent = context, timeout, persistent
         self._idle: list[WorkerPool] = []
-        self._pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+        self._pools: weakref.WeakKeyDictionary[WorkerPool, Likeness | None] = weakref.WeakKeyDictionary()
         self._past_restarts = self._past_nanoseconds = 0  # of the pools that have been closed
         self.closed = False
         self.skipped: list[SkippedSample] = []
@@ -55,17 +57,24 @@ class Engine:
     def borrow_pool(self) -> "WorkerPool":
         from shmrt.loader.pool import WorkerPool  # slow to import, and many loaders need no workers
 
+        forked = self._context.get_start_method() == "fork"
+        likeness = Likeness(self.maker.given, forked) if self._persistent is None else None
         while self._idle:
-            if (pool := self._idle.pop()).is_usable:  # not in a forked child, which needs workers of its own
+            pool = self._idle.pop()
+            # A forked child needs workers of its own.
+            if pool.is_usable and (likeness is None or likeness.matches(self._pools[pool])):
                 return pool
+            self.return_pool(pool, reusable=False)
         pool = WorkerPool(self.maker, self.workers, self._context, self._timeout)
-        self._pools.add(pool)
+        self._pools[pool] = likeness
         return pool
 
     def return_pool(self, pool: "WorkerPool", reusable: bool) -> None:
         if not pool.is_usable:
             return
-        if reusable and self._persistent and not self._idle:
+        likeness = self._pools[pool]  # a replacement was copied later, and may differ from it
+        persists = self._persistent if likeness is None else likeness.is_complete and not pool.restarts
+        if reusable and persists and not self._idle:
             pool.next_round()
             self._idle.append(pool)
             return
@@ -88,7 +97,7 @@ class Engine:
         return {**vars(self), "_idle": [], "_pools": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _pools=weakref.WeakSet())
+        vars(self).update(state, _pools=weakref.WeakKeyDictionary())
 
     def stats(self) -> dict[str, Any]:
         pools = [pool for pool in self._pools if pool.is_usable]
@@ -141,6 +150,8 @@ class Pass:
         engine.workers_in_use = 0
         if engine.workers and not engine.start_inline:
             self._start_workers()
+        else:
+            engine.maker.find_generators()
         self._setup_seconds = perf_counter() - began
 
     def __iter__(self) -> Self:

@@ -11,7 +11,6 @@ from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.extras import require
 from shmrt.loader.arguments import StartMethod, check_dataset, check_on_error, check_state, context_for, whole
 from shmrt.loader.batches import BatchMaker, SkippedSample
-from shmrt.loader.changes import Likeness
 from shmrt.loader.collation import Collator
 from shmrt.loader.cores import default_workers, usable_cores
 from shmrt.loader.engine import Engine, Pass, note_skips
@@ -56,8 +55,8 @@ class Loader:
     """Batches of `dataset`, which is anything with `__len__` and `__getitem__`. Each pass is the next epoch.
 
     For one `seed` the batches are the same at any `num_workers`, after `load_state_dict`, and after a worker has been
-    killed, even if the dataset draws from the global generators of `random`, NumPy or PyTorch. Batches are writable
-    and safe to keep. The workers start with the first pass, and end with `close`, the loader, or this process.
+    killed, even if the dataset draws from generators of `random`, NumPy or PyTorch, global or its own. Batches are
+    writable and safe to keep. No worker outlasts `close`, the loader, or this process.
 
     batch_size: None yields the samples one by one, uncollated.
     shuffle_block: shuffle runs of this many neighbouring samples, 16 runs at a time, for storage that seeks slowly.
@@ -69,7 +68,7 @@ class Loader:
     timeout: the seconds that a worker may spend on one sample, or on one call of `__getitems__` or `collate_fn`.
     on_error: "skip" leaves out samples that raise, kill workers or time out, and lists them in `skipped`.
     prefetch_factor, prefetch_bytes: how far the workers run ahead, in batches each and in bytes together.
-    persistent_workers: False starts new workers for each pass, and not only after a change to the dataset.
+    persistent_workers: None keeps the workers for the next pass if the dataset is seen to be as they have it.
     """
 
     def __init__(
@@ -94,7 +93,7 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         prefetch_factor: int = 2,
         prefetch_bytes: int = PREFETCH_BYTES,
-        persistent_workers: bool = True,
+        persistent_workers: bool | None = None,
         start_method: StartMethod = None,
         worker_init_fn: Callable[[int], object] | None = None,
     ) -> None:
@@ -157,8 +156,6 @@ class Loader:
             persistent=persistent_workers,
             start_inline=is_cheap and num_workers is None and timeout is None and worker_init_fn is None,
         )
-        self._copied = dataset, transform, collate_fn  # what the workers have their own copies of
-        self._likeness: Likeness | None = None
         self._epoch = _Epoch(0)
         self._announced = 0  # the epoch that the sampler was last told
 
@@ -197,9 +194,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch = _Epoch(self._epoch.number + 1) if self._epoch.has_begun else self._epoch
-        length, likeness = len(self.dataset), Likeness(*self._copied) if self._engine.workers else None
-        if length != self._batching.length or likeness != self._likeness:
-            self._batching, self._likeness = dataclasses.replace(self._batching, length=length), likeness
+        if (length := len(self.dataset)) != self._batching.length:
+            self._batching = dataclasses.replace(self._batching, length=length)
             self._engine.dismiss_idle_workers()  # they hold the dataset as it was
         epoch = dataclasses.replace(epoch)
         plan, requests = self._order(epoch) if self._sampler is None else self._sample(epoch)

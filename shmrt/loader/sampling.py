@@ -11,7 +11,7 @@ import numpy as np
 
 from shmrt.errors import InvalidArgumentError
 from shmrt.loader.permutation import shuffled
-from shmrt.loader.seeding import SavedGlobals, derive, seed_globals
+from shmrt.loader.seeding import Generators, derive, seed_globals
 from shmrt.tensor.pytorch import is_tensor
 
 # A step, and its indices unless the pass's plan computes them.
@@ -186,7 +186,7 @@ def in_batches(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[lis
 def drawn_under(key: int, batches: Iterator[Any]) -> Iterator[Any]:
     """`batches`, whose sampler finds the global generators seeded from `key` whenever it runs."""
     for number in count():
-        with SavedGlobals():
+        with Generators().borrowed():
             seed_globals(key + number)
             drawn = list(islice(batches, _DRAWN_AT_ONCE))
         yield from drawn

@@ -1,11 +1,15 @@
-"""The global generators of `random`, NumPy and PyTorch: seeded for each batch, and handed back as they were."""
+"""The generators of `random`, NumPy and PyTorch: seeded for each batch, and handed back as they were."""
 
 import ctypes
 import hashlib
+import os
+import pickle
 import random
 import struct
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,6 +17,9 @@ import numpy as np
 
 _WORD = 2**32 - 1
 _TWISTER = struct.Struct("624Ii")  # the state of np.random.MT19937: its words, and a position among them
+
+_borrowing = threading.RLock()  # loaders in several threads take turns with the generators
+os.register_at_fork(after_in_child=lambda: globals().update(_borrowing=threading.RLock()))
 
 
 def derive(*numbers: int) -> int:
@@ -37,22 +44,75 @@ def seed_globals(seed: int) -> None:
         torch.default_generator.manual_seed((seed + (seed >> 32)) & _WORD)  # torch.manual_seed visits every device
 
 
-class SavedGlobals:
-    """Leaving the `with` block undoes what it did to the global generators."""
+class Generators:
+    """The global generators, and a dataset's `own`, of which each worker would otherwise repeat the others' draws."""
 
-    __slots__ = ("_python", "_restore_numpy", "_torch")
+    def __init__(self, own: Iterable[Any] = ()) -> None:
+        # Those that start alike stay alike: that is how people crop an image and its mask in one place.
+        numbers: dict[bytes, int] = {}
+        self._own = [
+            (generator, numbers.setdefault(pickle.dumps(_plain(_state(generator))), len(numbers)))
+            for generator in own
+            if not _is_global(generator)
+        ]
 
-    def __enter__(self) -> None:
-        self._python = random.getstate()
-        self._restore_numpy = _save_numpy()
-        torch = sys.modules.get("torch")
-        self._torch = None if torch is None else torch.default_generator.get_state()
+    def seed(self, seed: int) -> None:
+        seed_globals(seed)
+        for generator, number in self._own:
+            _seed(generator, derive(seed, number))
 
-    def __exit__(self, *_: object) -> None:
-        random.setstate(self._python)
-        self._restore_numpy()
-        if self._torch is not None:
-            sys.modules["torch"].default_generator.set_state(self._torch)
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Leaving the `with` block undoes what it did to them."""
+        with _borrowing:
+            torch = sys.modules.get("torch")
+            generators = [random, *([torch.default_generator] if torch else []), *(own for own, _ in self._own)]
+            states, restore_numpy = list(map(_state, generators)), _save_numpy()
+            try:
+                yield
+            finally:
+                restore_numpy()
+                for generator, state in zip(generators, states, strict=True):
+                    _restore(generator, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generators, ()  # each process finds its own
+
+
+def _is_global(generator: Any) -> bool:
+    functions: list[Any] = [random.random, np.random.random]
+    torch = sys.modules.get("torch")
+    return generator in [*(function.__self__ for function in functions), torch and torch.default_generator]
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _plain(state: Any) -> Any:
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator | np.random.RandomState):
+        _restore(generator, type(generator._bit_generator)(seed).state)  # type: ignore[union-attr]
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
 
 
 def _save_numpy() -> Callable[[], None]:

@@ -181,15 +181,29 @@ def _take_over_signals(stacks: Connection) -> None:
 def _limit_threads() -> None:
     """The workers are the parallelism: a thread pool in each would oversubscribe the cores."""
     for library in threadpoolctl.ThreadpoolController().lib_controllers:
-        if getattr(library, "threading_layer", None) == "pthreads" and hasattr(library.dynlib, "blas_cpu_number"):
-            # After a fork, OpenBLAS's own setter first starts a thread for every core, and each spins for 0.1 s.
-            ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
-        elif library.num_threads != 1:
+        if library.num_threads == 1:
+            continue
+        if getattr(library, "threading_layer", None) != "pthreads":
             library.set_num_threads(1)
+        # After a fork, OpenBLAS's own setter first starts a thread for every core, and each spins for 0.1 s.
+        elif hasattr(library.dynlib, "blas_cpu_number"):
+            ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = 1
+        else:
+            library.set_num_threads(1)
+            _fork_for_nothing()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
+
+
+def _fork_for_nothing() -> None:
+    """OpenBLAS ends its threads before a fork. Newer builds export no other way to have it do so."""
+    libc = ctypes.PyDLL(None)
+    if not (child := libc.fork()):
+        libc._exit(0)
+    if child > 0:
+        libc.waitpid(child, None, 0)
 
 
 def _keep_heap() -> None:

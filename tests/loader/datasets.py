@@ -28,6 +28,17 @@ class Noisy(Numbers):
         return index, random.random(), random.gauss(0, 1), np.random.randn(3)
 
 
+class SelfSeeded(Numbers):
+    """Augments from generators of its own, two of which keep in step."""
+
+    def __init__(self, length, make):
+        super().__init__(length)
+        self.image, self.steps = make(0), [{"mask": make(0)}, make(1).random]
+
+    def __getitem__(self, index):
+        return [self.image.random(), self.steps[0]["mask"].random(), self.steps[1]()]
+
+
 class Pids(Numbers):
     def __getitem__(self, index):
         return os.getpid()

@@ -1,6 +1,8 @@
 import itertools
 import json
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import shmrt
 from shmrt import Loader
-from tests.loader.datasets import Noisy, Numbers, epoch_of, flat, plain
+from tests.loader.datasets import Noisy, Numbers, SelfSeeded, epoch_of, flat, plain
 from tests.loader.test_order import Drawn
 from tests.support.processes import run_python
 
@@ -30,6 +32,36 @@ def test_one_stream_for_each_seed_at_any_worker_count():
     for field in (1, 2, 3):
         draws = np.concatenate([batch[field] for batch in expected], axis=None)
         assert len(set(draws)) == len(draws)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_datasets_own_generators_neither_repeat_nor_depend_on_the_workers(make, context):
+    dataset = SelfSeeded(24, make)
+
+    def two_epochs(workers):
+        with Loader(dataset, 4, True, 0, workers, collate_fn=list, start_method=context) as loader:
+            return flat(loader) + flat(loader)
+
+    samples = two_epochs(0)
+    assert two_epochs(2) == samples
+    images, masks, others = zip(*samples, strict=True)
+    assert images == masks
+    assert len({*images, *others}) == 2 * len(samples)
+    assert dataset[0] == SelfSeeded(24, make)[0]
+
+
+def test_loaders_in_two_threads_keep_to_their_own_seeds():
+    def draw(_):
+        time.sleep(0.001)  # lets the other thread in
+        return random.random()
+
+    def run(seed):
+        return flat(Loader(range(40), 4, seed=seed, num_workers=0, transform=draw))
+
+    before = random.getstate()
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(run, [0, 1])) == [run(0), run(1)]
+    assert random.getstate() == before
 
 
 @pytest.mark.parametrize("normals", [0, 1])

@@ -186,6 +186,25 @@ def test_augmentation_is_the_same_at_any_worker_count():
     assert len(set(draws)) == len(draws)
 
 
+def test_a_pytorch_generator_of_the_datasets_own_gives_no_draw_twice():
+    generator = torch.Generator()
+    options = {"seed": 0, "transform": lambda _: float(torch.rand((), generator=generator)), "start_method": "fork"}
+    one, other = (flat(shmrt.Loader(range(20), 2, num_workers=workers, **options)) for workers in (0, 2))
+    assert one == other
+    assert len(set(one)) == 20
+
+
+def test_loader_keeps_its_workers_until_a_tensor_is_edited_even_through_numpy():
+    dataset = data.Subset(data.TensorDataset(values := torch.zeros(2, dtype=torch.int64)), [1])
+    with shmrt.Loader(dataset, num_workers=1) as loader:
+        list(loader)
+        pids = loader.stats()["worker_pids"]
+        assert (epoch_of(loader), loader.stats()["worker_pids"]) == ([[[0]]], pids)
+        assert pids
+        values.numpy()[1] = 7
+        assert epoch_of(loader) == [[[7]]]
+
+
 @pytest.mark.parametrize("own_generator", [False, True])
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("delivered", [0, 3, 8])

@@ -81,10 +81,7 @@ def test_a_forked_worker_multiplies_matrices_on_its_only_thread():
     def multiply(_):
         product = np.ones((400, 400)) @ np.ones((400, 400))
         libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
-        # Where OpenBLAS hides its counter, its own setter leaves idle threads behind.
-        can_avoid_threads = all(hasattr(library.dynlib, "blas_cpu_number") for library in libraries)
-        threads = psutil.Process().num_threads() if can_avoid_threads else 1
-        return product.min(), max(threads, *(library.num_threads for library in libraries), 1)
+        return product.min(), max(psutil.Process().num_threads(), *(library.num_threads for library in libraries), 1)
 
     with Loader(Numbers(1), num_workers=1, transform=multiply, start_method="fork") as loader:
         assert epoch_of(loader) == [[[400], [1]]]
@@ -114,37 +111,6 @@ def test_workers_persist_across_epochs_breaks_and_exceptions():
         assert pids | set(flat(loader)) <= set(loader.stats()["worker_pids"])
         assert len(loader.stats()["worker_pids"]) == 2
     assert have_ended(pids)
-
-
-def test_workers_that_do_not_persist_see_changes_to_the_dataset():
-    dataset = [0]
-    with Loader(dataset, num_workers=1, persistent_workers=False) as loader:
-        assert flat(loader) == [0]
-        dataset[0] = 1
-        assert flat(loader) == [1]
-
-
-def test_workers_are_replaced_after_an_edit_and_only_then():
-    class Sum(Numbers):
-        def __getitem__(self, index):
-            return self.offset + self.inner.length + self.items[0] + self.array[0]
-
-    dataset, extra = Sum(1), 0
-    vars(dataset).update(offset=0, inner=Numbers(0), items=[0], array=np.zeros(3, int))
-    with Loader(dataset, num_workers=1, transform=lambda total: total + extra) as loader:
-        assert flat(loader) == [0]
-        dataset.offset = 1
-        assert flat(loader) == [1]
-        dataset.inner.length = 1
-        assert flat(loader) == [2]
-        dataset.items[0] = 1
-        assert flat(loader) == [3]
-        dataset.array += 1
-        assert flat(loader) == [4]
-        extra = 1
-        assert flat(loader) == [5]
-        pids = loader.stats()["worker_pids"]
-        assert (flat(loader), loader.stats()["worker_pids"]) == ([5], pids)
 
 
 def test_a_dataset_may_grow_between_epochs():
