@@ -57,7 +57,7 @@ class _Epoch:
 class DataLoader(data.DataLoader[Sample]):
     """A drop-in replacement: under one seed, it yields the samples in PyTorch's order, collated as PyTorch does.
 
-    In workers, a map-style dataset finds the global generators seeded for each batch instead of for each worker. So
+    In workers, a map-style dataset finds the generators seeded for each batch instead of for each worker. So
     its augmentation is the same at any `num_workers` from 1 up, after a resume, and after a worker was killed.
     `timeout` applies to each sample. `on_error` is as in `shmrt.Loader`.
     """

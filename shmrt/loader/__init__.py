@@ -5,6 +5,7 @@ seeding                 what the generators give while a batch is made
 batches, collation      reading and stacking one batch
 gathering, streams      the same for arrays, and for iterable datasets
 pool, worker, reports   the processes, and what happens when one dies
+cores, deadlock         what the system says about them
 engine, prefetch        one pass over the data
 reach                   whether the workers' copies are up to date, and which generators they hold
 loader, readers         what users call

@@ -118,7 +118,7 @@ class Collator:
         return rows if self._pad_value is None else self._like_numbers(rows.to_dense(self._padding(values.dtype, path)))
 
     def _arrays(self, items: Sequence[Any], path: str) -> Any:
-        if isinstance(items[0], np.ma.MaskedArray):
+        if "numpy.ma" in sys.modules and isinstance(items[0], np.ma.MaskedArray):  # slow to import in each worker
             return np.ma.stack(items)
         shapes, dtypes = set(map(_shape, items)), set(map(_dtype, items))
         dtype = items[0].dtype if len(dtypes) == 1 else _widest(dtypes, path)

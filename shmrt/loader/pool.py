@@ -31,6 +31,7 @@ from shmrt.errors import (
     WorkerDiedError,
 )
 from shmrt.loader import worker as child
+from shmrt.loader.deadlock import helpless_sleep
 from shmrt.loader.reports import IDLE, NO_SAMPLE, POSITION, ROUND, SERVED, STARTING, TICKET, Casualty
 from shmrt.loader.worker import Job
 from shmrt.staging.map import OrderedStagingMap
@@ -38,10 +39,15 @@ from shmrt.staging.map import OrderedStagingMap
 DEATHS_PER_SAMPLE = 4  # fewer might be chance, such as the kernel's choice when memory runs out
 DEATHS_ELSEWHERE = 16  # while starting or between samples, where a kill is more likely to have come from outside
 _POLL_SECONDS = 0.02  # how often a wait looks at the workers
+_PAUSE_SECONDS = 0.002  # in place of a wait that the map refuses, as it does while no live worker has published
 _START_SECONDS = 120.0  # what a start may take, on top of the timeout
 _EXIT_SECONDS = 0.25  # what a closing pool gives busy workers
 _ROUND_SHIFT = 40  # a ticket is the round, shifted by this, plus the request's number
 _CLOSED = "the workers have been closed."
+_DEADLOCKED = (
+    "waited for a lock that nothing in it could release. A forked worker inherits the locks that other threads hold: "
+    "start the workers with 'forkserver'"
+)
 
 # Only the parent may hold the writing end of a lifeline. The lock keeps a fork from finding one that is not listed.
 _lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
@@ -93,12 +99,21 @@ class _Worker:
     def __init__(self, number: int, board: memoryview) -> None:
         self.number, self.board = number, board
         self.assigned = 0
-        self.failed_starts = 0
+        self.failed_starts = 0  # processes in a row that had work, and died before they began any
+        self.sleep: list[str] | None = None  # at the last look
         self.sighting: tuple[Any, float] = (None, 0.0)  # its state, and since when
 
     def has_ended(self, patience: float = 0.0) -> bool:
         # The sentinel tells even if someone else reaped the process, and the exit code even if its children live on.
         return bool(wait([self.process.sentinel], patience)) or self.process.exitcode is not None
+
+    def is_deadlocked(self) -> bool:
+        before, self.sleep = self.sleep, helpless_sleep(self.process.pid)
+        return self.sleep is not None and self.sleep == before
+
+    def ask_for_stacks(self) -> str:
+        os.kill(self.process.pid, child.STACK_SIGNAL)
+        return self.read_stacks(patience=1.0)
 
     def read_stacks(self, patience: float = 0.0) -> str:
         text = b""
@@ -127,6 +142,7 @@ class WorkerPool:
             )
         self.size, self.restarts, self._owner = size, 0, os.getpid()
         self._job, self._context, self._timeout = job, context, timeout
+        self._forks = context.get_start_method() == "fork"
         self._first = 0  # the ticket of this round's request 0
         self._pending: dict[int, tuple[_Worker, Any, Any]] = {}  # by number: worker, context and request
         self._settled: dict[int, Any] = {}  # by number: results that a death brought to light
@@ -135,12 +151,12 @@ class WorkerPool:
         self._next_look = 0.0
         self._replacing = threading.RLock()
         self._tasks, self._results = OrderedStagingMap(backing="memfd"), OrderedStagingMap(backing="memfd")
-        self._results.put(-1, None)  # as a producer that is alive, this keeps a wait from ending when all workers die
-        self._results.take(-1)
         self._boards = child.Boards(size)
         self._workers = [_Worker(number, self._boards[number]) for number in range(size)]
         self._finalizer = weakref.finalize(self, _shut_down, self._owner, self._workers, self._tasks, self._results)
         try:
+            if self._forks:
+                child.prepare_to_fork()
             for worker in self._workers:
                 self._start(worker)
         except BaseException:
@@ -200,8 +216,9 @@ class WorkerPool:
                 ticket, result = self._results.take_smallest(None, _POLL_SECONDS)
                 if ticket >= self._first:
                     return ticket - self._first, result
-            except (WaitTimeoutError, PeerDiedError):
-                self._supervise(number)
+            except (WaitTimeoutError, PeerDiedError) as refusal:
+                if not self._supervise(number) and isinstance(refusal, PeerDiedError):
+                    time.sleep(_PAUSE_SECONDS)
                 if deadline is not None and time.monotonic() > deadline:
                     raise WaitTimeoutError("the worker did not answer within the timeout.") from None
             except (StagingAbortedError, ResourceClosedError):
@@ -244,8 +261,9 @@ class WorkerPool:
         for ticket in self._results.keys():  # noqa: SIM118
             self._results.take(ticket)  # `clear` would give back memory that the next round needs
 
-    def _supervise(self, number: int | None = None) -> None:
-        """Replace the worker that has request `number`, or any worker, if it has died or stalled."""
+    def _supervise(self, number: int | None = None) -> bool:
+        """Replace the worker that has request `number`, or any, if it has died or is stuck. Returns whether one was."""
+        restarts = self.restarts
         for worker in self._workers if number is None else [self._pending[number][0]]:
             with self._replacing:
                 if not self._finalizer.alive:
@@ -254,10 +272,12 @@ class WorkerPool:
                     self._rescue(worker)
                     self._restart(worker)
                 elif worker.has_ended():
-                    self._replace(worker, worker.read_stacks(), stalled=False)
+                    self._replace(worker, worker.read_stacks())
+                elif self._forks and worker.is_deadlocked():
+                    self._replace(worker, worker.ask_for_stacks(), deadlocked=True)
                 elif self._has_stalled(worker):
-                    os.kill(worker.process.pid, child.STACK_SIGNAL)
-                    self._replace(worker, worker.read_stacks(patience=1.0), stalled=True)
+                    self._replace(worker, worker.ask_for_stacks(), stalled=True)
+        return self.restarts != restarts
 
     def _has_stalled(self, worker: _Worker) -> bool:
         if self._timeout is None:
@@ -267,22 +287,29 @@ class WorkerPool:
             worker.sighting = state, now
         return now - worker.sighting[1] > self._timeout + (_START_SECONDS if state[0] == STARTING else 0)
 
-    def _replace(self, worker: _Worker, stack: str, *, stalled: bool) -> None:
-        ending = _describe(code := worker.end())
+    def _replace(self, worker: _Worker, stack: str, *, stalled: bool = False, deadlocked: bool = False) -> None:
+        code, board, stack = worker.end(), worker.board, f"\n{stack}" if stack else ""
+        ending = "stalled" if stalled else _DEADLOCKED if deadlocked else _describe(code)
         # The signal that asks for the stack may have cut a stall short, so the board is not to be trusted after one.
-        ticket, position = worker.sighting[0][:2] if stalled else (worker.board[TICKET], worker.board[POSITION])
-        stack = f"\n{stack}" if stack else ""
-        worker.failed_starts = worker.failed_starts + 1 if ticket == STARTING else 0
-        if ticket == STARTING and (stalled or code >= 0 or worker.failed_starts >= DEATHS_ELSEWHERE):
+        ticket, position = worker.sighting[0][:2] if stalled else (board[TICKET], board[POSITION])
+        if deadlocked:  # the moment of the fork is to blame, and no sample
+            position = NO_SAMPLE
+        never_began = ticket == STARTING or (ticket == IDLE and worker.assigned and not board[SERVED])
+        worker.failed_starts = worker.failed_starts + 1 if never_began else 0
+        if worker.failed_starts >= DEATHS_ELSEWHERE:
             raise WorkerDiedError(
-                f"worker {worker.number} {'stalled' if stalled else ending} while starting; see what it printed. Under "
-                f"'spawn' and 'forkserver', a script must keep its work under `if __name__ == '__main__':`.{stack}"
+                f"worker {worker.number} has failed to start {DEATHS_ELSEWHERE} times; the last {ending}.{stack}"
+            )
+        if ticket == STARTING and (stalled or code >= 0):
+            raise WorkerDiedError(
+                f"worker {worker.number} {ending} while starting; see what it printed. Under 'spawn' and "
+                f"'forkserver', a script must keep its work under `if __name__ == '__main__':`.{stack}"
             )
         self._rescue(worker)
         number = ticket - self._first
         if stalled:
             self._settled.pop(number, None)
-        if ticket != IDLE and number in self._owed_by(worker):
+        if number in self._owed_by(worker):
             deaths = self._deaths.setdefault(number, [])
             deaths.append(position)
             limit = DEATHS_ELSEWHERE if position == NO_SAMPLE and code == -signal.SIGKILL else DEATHS_PER_SAMPLE
@@ -322,9 +349,9 @@ class WorkerPool:
         worker.next_key = key = next(self._task_keys)
         worker.assigned = worker.board[SERVED] = 0
         worker.board[TICKET] = STARTING
-        worker.sighting = None, 0.0
+        worker.sighting, worker.sleep = (None, 0.0), None
         method = self._context.get_start_method()
-        job = self._job if method == "fork" else _Parcel(self._job, self._tasks, key - 1)
+        job = self._job if self._forks else _Parcel(self._job, self._tasks, key - 1)
         with _forking:
             lifeline, worker.lifeline = multiprocessing.Pipe(duplex=False)
             _lifelines.add(worker.lifeline)

@@ -17,7 +17,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any, Protocol
 
-import numpy.random  # noqa: F401  (once, rather than in each forked worker)
 import threadpoolctl
 
 from shmrt.errors import PeerDiedError, StagingAbortedError
@@ -95,6 +94,13 @@ class Desk:
         if self._until_weighing < 0:
             self._until_weighing = _WEIGH_EVERY
             self.board[RESULT_BYTES] = max(flatten(result)[2], self.board[RESULT_BYTES] * 7 // 8, 1)
+
+
+def prepare_to_fork() -> None:
+    """In the parent: do once what each forked worker would otherwise do before its first batch."""
+    import numpy.random  # noqa: F401
+
+    threadpoolctl.ThreadpoolController()  # remembers the libraries' real paths
 
 
 def work(

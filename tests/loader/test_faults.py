@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -29,6 +30,7 @@ from tests.loader.datasets import (
     segfault,
     tokens_in,
 )
+from tests.support.processes import run_python
 
 both_kinds = pytest.mark.parametrize("kind", [Troubled, TroubledInBatches])
 
@@ -108,6 +110,64 @@ def test_a_stuck_sample_is_named_with_the_workers_stack(kind, trouble):
 def test_the_timeout_is_for_one_sample_and_not_for_the_batch():
     with Loader([0.1] * 8, 8, num_workers=1, transform=threading.Event().wait, timeout=0.5) as loader:
         assert flat(loader) == [False] * 8
+
+
+class Locked(Noisy):
+    def __init__(self, length):
+        super().__init__(length)
+        self.lock = threading.Lock()
+
+    def __getitem__(self, index):
+        with self.lock:
+            return super().__getitem__(index)
+
+
+def test_a_worker_forked_while_a_lock_was_held_is_replaced():
+    dataset = Locked(20)
+    with Loader(dataset, 4, True, 0, 2, start_method="fork") as loader:
+        with dataset.lock:
+            batches = iter(loader)
+        assert epoch_of(batches) == undisturbed(20, 4)
+        assert loader.stats()["restarts"] == 2
+
+
+def test_a_lock_that_is_held_at_every_fork_is_reported_and_no_sample_is_skipped_for_it():
+    dataset = Locked(1)
+    loader = Loader(dataset, num_workers=1, start_method="fork", on_error="skip")
+    with loader, dataset.lock, pytest.raises(shmrt.WorkerDiedError, match=r"(?s)forkserver.*in __getitem__"):
+        list(loader)
+
+
+def test_a_worker_that_waits_for_its_own_thread_or_for_another_process_is_left_alone():
+    event = multiprocessing.Event()
+
+    def wait(index):
+        (timer := threading.Timer(0.2, event.wait)).start()
+        timer.join()
+        return index
+
+    with Loader(Numbers(1), num_workers=1, transform=wait, start_method="fork") as loader:
+        batches = iter(loader)
+        (release := threading.Timer(0.5, event.set)).start()
+        assert (flat(batches), loader.stats()["restarts"]) == ([0], 0)
+        release.join()
+
+
+def test_workers_that_are_all_killed_before_they_begin_end_in_an_error():
+    loader = Loader(Numbers(1), num_workers=1, worker_init_fn=lambda _: die(), start_method="fork")
+    with loader, pytest.raises(shmrt.WorkerDiedError, match=r"failed to start 16 times.*SIGKILL"):
+        list(loader)
+
+
+def test_a_forked_replacement_has_nothing_to_import_before_it_delivers():
+    script = """
+        import sys, shmrt
+        from tests.loader.datasets import Blocks
+        modules = lambda sample: (sample, " ".join(sys.modules))
+        for _, (names,) in shmrt.Loader(Blocks(3, 10**5), num_workers=1, transform=modules, start_method="fork"):
+            print(*set(names.split()) - set(sys.modules))
+    """
+    assert run_python(script) == ""
 
 
 def test_a_stopped_worker_is_replaced_after_the_timeout():
