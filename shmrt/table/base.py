@@ -61,6 +61,8 @@ class WritableTable(Table, MutableMapping[Any, Any]):
         """Insert the entries of a mapping, or pairs of key and value, as one batch."""
         if isinstance(other, WritableTable) and not more:
             self.insert(*other.export())
+        elif isinstance(other, dict) and not more:
+            self.insert(list(other), self._listed(list(other.values())))
         else:
             pairs = [*(other.items() if hasattr(other, "keys") else other), *more.items()]
             self.insert([key for key, _ in pairs], self._listed([value for _, value in pairs]))

@@ -1,8 +1,9 @@
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport uint8_t, uint64_t
 
-from shmrt.table.layout cimport Batch, Items, Number
+from shmrt.table.layout cimport Batch, Items
+from shmrt.table.numbers cimport Scalar
 
 
 @cython.final
@@ -20,15 +21,15 @@ cdef class Codec:
     cdef readonly object text
     cdef readonly bint is_key
     cdef readonly size_t width
-    cdef Number number
+    cdef Scalar scalar
     cdef readonly bint is_integer
-    cdef int64_t lowest
-    cdef int64_t highest
 
     cpdef Column pack(self, object source, tuple shape=*, bint spread=*)
     cpdef Column pack_plain(self, object source)
     cdef Column pack_one(self, object source)
-    cdef Column pack_list(self, list source)
+    cdef Column pack_repeated(self, object source)
+    cpdef Column pack_nest(self, object source, tuple shape)
+    cdef tuple batch_shape(self, tuple shape)
     cpdef Column blank(self, tuple shape)
     cdef Column blank_one(self)
     cpdef Column wrap(self, cnp.ndarray array, tuple shape)

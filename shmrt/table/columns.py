@@ -2,7 +2,7 @@
 # mypy: disable-error-code="attr-defined, return-value, type-arg, assignment, has-type"
 """Keys and values on their way between Python and the table, in a form that needs no GIL.
 
-Only what is already in the right form is handled here. Everything else, and every complaint, is left to schema.py.
+Only the common forms are handled here. Everything else, and every complaint, is left to schema.py.
 """
 
 from __future__ import annotations
@@ -16,48 +16,32 @@ from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.cpython.exc import PyErr_Clear
 from cython.cimports.cpython.object import PyObject
 from cython.cimports.cpython.ref import Py_INCREF, Py_XDECREF
-from cython.cimports.cpython.sequence import PySequence_Fast_ITEMS
+from cython.cimports.cpython.sequence import PySequence_Fast_GET_SIZE, PySequence_Fast_ITEMS
 from cython.cimports.cpython.unicode import PyUnicode_DecodeUTF8
-from cython.cimports.libc.math import isinf
-from cython.cimports.libc.stdint import int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint8_t, uint32_t, uint64_t
 from cython.cimports.libc.stdlib import free, realloc
 from cython.cimports.libc.string import memcpy
 from cython.cimports.posix.mman import MADV_HUGEPAGE, madvise
 from cython.cimports.shmrt.memory.libc import prefetch
-from cython.cimports.shmrt.table.borrowed import bytes_of, integer_of, is_bytes, is_int, is_str, length_of, utf8_of
+from cython.cimports.shmrt.table.borrowed import bytes_of, is_bytes, is_str, length_of, utf8_of
 from cython.cimports.shmrt.table.layout import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    LONG_DOUBLE,
-    OTHER,
     SHORT,
     SPILLED,
-    UINT8,
-    UINT16,
-    UINT32,
     UINT64,
     Batch,
     Items,
     Words,
 )
+from cython.cimports.shmrt.table.numbers import describe, pack_array, pack_number, unpack_number
 
 from shmrt.errors import InvalidArgumentError
+from shmrt.tensor.dtypes import MAX_RANK
 
 cnp.import_array()
 
 LONGEST = cython.declare(cython.size_t, 1 << 31)  # bytes in one key or value
-_NUMBERS = {
-    "int8": INT8, "int16": INT16, "int32": INT32, "int64": INT64,
-    "uint8": UINT8, "uint16": UINT16, "uint32": UINT32, "uint64": UINT64,
-    "float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32, "float64": FLOAT64, "float128": LONG_DOUBLE,
-    "complex64": FLOAT32, "complex128": FLOAT64, "complex256": LONG_DOUBLE,
-}  # fmt: skip
+SMALL_ARRAY = cython.declare(cython.Py_ssize_t, 4096)  # items; past this, NumPy's vector loops repay their overhead
+_MAX_RANK = cython.declare(cython.Py_ssize_t, MAX_RANK)
 
 
 @cython.freelist(8)
@@ -86,15 +70,15 @@ class Codec:
     def __init__(self, dtype: Any, shape: tuple, text: Any, is_key: cython.bint) -> None:
         self.dtype, self.shape, self.text, self.is_key = dtype, shape, text, is_key
         self.width = self.dtype.itemsize * int(np.prod(shape)) if text is None else 16 if is_key else 8
-        self.number = _NUMBERS.get(self.dtype.name, OTHER)
-        self.is_integer = self.number <= UINT64
-        if self.is_integer:
-            self.lowest, self.highest = np.iinfo(self.dtype).min, min(np.iinfo(self.dtype).max, 2**63 - 1)
+        self.scalar = describe(self.dtype)
+        self.is_integer = self.scalar.number <= UINT64
 
     @cython.ccall
     def pack(self, source: object, shape: tuple | None = None, spread: cython.bint = False) -> Column:
         """`source` as a batch, of `shape` if that is given. With `spread`, one item may stand for them all."""
         column: Column = self.pack_plain(source)
+        if column is None and spread and self.shape:
+            column = self.pack_repeated(source)
         if column is None or not (shape is None or column.shape == shape or (spread and not column.shape)):
             column = self.convert(source, shape, spread)
         if spread and not column.shape:
@@ -103,71 +87,62 @@ class Codec:
 
     @cython.ccall
     def pack_plain(self, source: object) -> Column:
-        """None unless `source` is packed, one item, a flat list of them, or an array that can be used as it is."""
+        """None unless `source` is packed, one item, an array, or lists or tuples of items, and none needs care."""
         if type(source) is Column:
             return source
         if self.text is object:
             return None
+        if type(source) is list or type(source) is tuple:
+            return self.pack_nest(source, _shape_of(source))
         if type(source) is not cnp.ndarray:
-            if self.shape:
-                return None
-            return self.pack_list(source) if type(source) is list else self.pack_one(source)
+            return None if self.shape else self.pack_one(source)
         array: cnp.ndarray = source
-        rank: cython.int = cnp.PyArray_NDIM(array) - len(self.shape)
-        if self.text is not None or rank < 0 or not cnp.PyArray_ISCARRAY_RO(array):
+        shape = self.batch_shape(source.shape)
+        if self.text is not None or shape is None:
             return None
-        if not cnp.PyArray_EquivTypes(array.descr, self.dtype):
+        if cnp.PyArray_EquivTypes(array.descr, self.dtype):
+            return self.wrap(array if cnp.PyArray_ISCARRAY_RO(array) else cnp.PyArray_Copy(array), shape)
+        if cnp.PyArray_SIZE(array) > SMALL_ARRAY:
             return None
-        shape = source.shape
-        if self.shape and shape[rank:] != self.shape:
-            return None
-        return self.wrap(array, shape[:rank] if self.shape else shape)
+        column: Column = self.blank(shape)
+        return column if pack_array(cython.address(self.scalar), array, column.items.data) else None
+
+    @cython.cfunc
+    def batch_shape(self, shape: tuple) -> tuple:
+        """What comes before the items' own shape, or None if it does not end in that."""
+        if not self.shape:
+            return shape
+        rank: cython.Py_ssize_t = len(shape) - len(self.shape)
+        return shape[:rank] if rank >= 0 and shape[rank:] == self.shape else None
 
     @cython.cfunc
     def pack_one(self, source: object) -> Column:
         column: Column = self.blank_one()
         item: cython.pointer[PyObject] = cython.cast(cython.pointer[PyObject], source)
-        target: cython.p_char = column.items.data
-        if self.text is not None:
-            is_packed: cython.bint = _pack_text(self, item, column, cython.cast(Words, target))
-        elif self.is_integer:
-            is_packed = _pack_integer(self, item, target)
-        elif type(source) is float and self.dtype.type_num == cnp.NPY_FLOAT64:
-            cython.cast(cython.p_double, target)[0], is_packed = source, True
-        elif type(source) is float and self.dtype.type_num == cnp.NPY_FLOAT32:
-            cython.cast(cython.p_float, target)[0] = source
-            is_packed = not isinf(cython.cast(cython.p_float, target)[0])
-        else:
-            is_packed = False
-        return column if is_packed else None
+        return column if _pack_item(self, item, column, column.items.data) else None
 
     @cython.cfunc
-    def pack_list(self, source: list) -> Column:
-        if self.text is None and not self.is_integer:
+    def pack_repeated(self, source: object) -> Column:
+        """One item with a shape, every number in which is `source`."""
+        column: Column = self.blank(())
+        offset: cython.size_t
+        if not _pack_item(self, cython.cast(cython.pointer[PyObject], source), column, column.items.data):
             return None
-        count: cython.Py_ssize_t = len(source)
-        column: Column = self.blank((count,))
-        target: cython.p_char = column.items.data
-        i: cython.Py_ssize_t
-        for i in range(count):
-            if len(source) != count:  # an allocation can run a finalizer, and that can do anything
-                return None
-            items: cython.pointer[cython.pointer[PyObject]] = PySequence_Fast_ITEMS(source)
-            if i + 48 < count:
-                prefetch(items[i + 48])
-                prefetch(cython.cast(cython.p_char, items[i + 48]) + (24 if self.is_integer else 63))
-                if column.items.used > 16 * cython.cast(cython.size_t, i):  # the text is long
-                    prefetch(cython.cast(cython.p_char, items[i + 48]) + 112)
-            if not (
-                _pack_integer(self, items[i], target)
-                if self.is_integer
-                else _pack_text(self, items[i], column, cython.cast(Words, target))
-            ):
-                return None
-            target += self.width
-            if i == 1024 and column.items.used < 1 << 20:  # expect the rest to be like these; it is only address space
-                _reserve(cython.address(column.items), column.items.capacity + column.items.used * (count // 800) + 1)
+        for offset in range(1, self.width // self.scalar.size):
+            memcpy(column.items.data + offset * self.scalar.size, column.items.data, self.scalar.size)
         return column
+
+    @cython.ccall
+    def pack_nest(self, source: object, shape: tuple) -> Column:
+        """None unless the lists or tuples have that very shape, and all their items are plain."""
+        batch_shape = self.batch_shape(shape)
+        if batch_shape is None:
+            return None
+        try:
+            column: Column = self.blank(batch_shape)
+        except (MemoryError, ValueError):  # the shape was a guess from the first items
+            return None
+        return column if _pack_level(self, source, shape, 0, column, column.items.data) else None
 
     def pack_spans(self, offsets: cnp.ndarray, data: cnp.ndarray) -> Column:
         """Text in Arrow's form: contiguous int64 offsets, one more than there are items, into contiguous bytes."""
@@ -254,15 +229,8 @@ class Codec:
             return data if self.text is bytes else self.decode(data)
         if self.shape:
             return column.array.reshape(-1, *self.shape)[index] if column.shape else column.array
-        if self.is_integer:
-            if self.number == UINT64:
-                return cython.cast(Words, source)[0]
-            return _integer_at(source, self.width, self.number <= INT64)
-        if self.dtype.type_num == cnp.NPY_FLOAT64:
-            return cython.cast(cython.p_double, source)[0]
-        if self.dtype.type_num == cnp.NPY_FLOAT32:
-            return cython.cast(cython.p_float, source)[0]
-        return np.frombuffer(source[: self.width], self.dtype).item()
+        number = unpack_number(cython.address(self.scalar), source)
+        return np.frombuffer(source[: self.width], self.dtype).item() if number is None else number
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -333,42 +301,54 @@ def append_record(items: cython.pointer[Items], source: cython.p_const_char, len
 
 
 @cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _integer_at(source: cython.p_char, width: cython.size_t, is_signed: cython.bint) -> int64_t:
-    if width == 8:
-        return cython.cast(cython.pointer[int64_t], source)[0]
-    if width == 4:
-        value: int64_t = cython.cast(cython.pointer[uint32_t], source)[0]
-        return cython.cast(int32_t, value) if is_signed else value
-    if width == 2:
-        value = cython.cast(cython.pointer[uint16_t], source)[0]
-        return cython.cast(int16_t, value) if is_signed else value
-    value = cython.cast(uint8_t, source[0])
-    return cython.cast(int8_t, value) if is_signed else value
+def _shape_of(source: object) -> tuple:
+    """Of nested lists and tuples, judging by the first item of each."""
+    shape: tuple = ()
+    while (type(source) is list or type(source) is tuple) and len(shape) < _MAX_RANK:
+        shape += (len(source),)
+        source = source[0] if len(source) else None
+    return shape
+
+
+@cython.cfunc
+def _pack_level(
+    codec: Codec, source: object, shape: tuple, axis: cython.Py_ssize_t, column: Column, target: cython.p_char
+) -> cython.p_char:
+    """Returns the end of what it has written, or NULL."""
+    count: cython.Py_ssize_t = shape[axis]
+    is_last: cython.bint = axis + 1 == len(shape)
+    size: cython.size_t = codec.scalar.size if codec.text is None else codec.width
+    if not (type(source) is list or type(source) is tuple) or len(source) != count:
+        return cython.NULL
+    i: cython.Py_ssize_t
+    for i in range(count):
+        if PySequence_Fast_GET_SIZE(source) != count:  # an allocation can run a finalizer, and that can do anything
+            return cython.NULL
+        items: cython.pointer[cython.pointer[PyObject]] = PySequence_Fast_ITEMS(source)
+        if i + 48 < count:
+            prefetch(items[i + 48])
+            prefetch(cython.cast(cython.p_char, items[i + 48]) + (24 if codec.text is None else 63))
+            if column.items.used > 16 * cython.cast(cython.size_t, i):  # the text is long
+                prefetch(cython.cast(cython.p_char, items[i + 48]) + 112)
+        if is_last:
+            target = target + size if _pack_item(codec, items[i], column, target) else cython.NULL
+        else:
+            inner = cython.cast(object, items[i])
+            target = _pack_level(codec, inner, shape, axis + 1, column, target)
+        if not target:
+            break
+        if i == 1024 and not axis and 0 < column.items.used < 1 << 20:  # expect the rest to be like these
+            _reserve(cython.address(column.items), column.items.capacity + column.items.used * (count // 800) + 1)
+    return target
 
 
 @cython.cfunc
 @cython.inline
-@cython.exceptval(check=False)
-def _pack_integer(codec: Codec, item: cython.pointer[PyObject], target: cython.p_char) -> cython.bint:
-    overflow: cython.int = 0
-    if not is_int(item):
-        return False
-    value: int64_t = integer_of(item, cython.address(overflow))
-    if overflow:
-        if codec.number != UINT64 or not 0 <= cython.cast(object, item) < 1 << 64:
-            return False
-        value = cython.cast(uint64_t, cython.cast(object, item))
-    elif not codec.lowest <= value <= codec.highest:
-        return False
-    if codec.width == 8:
-        cython.cast(cython.pointer[int64_t], target)[0] = value
-    elif codec.width == 4:
-        cython.cast(cython.pointer[int32_t], target)[0] = value
-    else:
-        memcpy(target, cython.address(value), codec.width)
-    return True
+@cython.exceptval(-1, check=False)
+def _pack_item(codec: Codec, item: cython.pointer[PyObject], column: Column, target: cython.p_char) -> cython.int:
+    if codec.text is None:
+        return pack_number(cython.address(codec.scalar), item, target)
+    return _pack_text(codec, item, column, cython.cast(Words, target))
 
 
 @cython.cfunc

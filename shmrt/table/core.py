@@ -101,7 +101,7 @@ class TableCore:
         """
         store: Store = self.writer()
         codec: Codec = self.values_for("add")
-        if codec.number == OTHER:
+        if codec.scalar.number == OTHER:
             raise InvalidTypeError(f"`add` needs integer, float or complex values, and these are {codec.name}.")
         packed: Column = self._keys.pack(keys)
         progress: Progress = store.write(ADD, packed, codec.pack(deltas, packed.shape, True), None)

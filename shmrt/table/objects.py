@@ -12,9 +12,10 @@ _BASES: tuple[Any, ...] = (dict, list, bytes, float, int)  # a subclass is store
 _PACKED_TUPLE = msgpack.packb(_TUPLE)
 
 
-def encode(value: Any) -> bytes:
+def encode_all(values: list[Any]) -> list[bytes]:
+    packer = msgpack.Packer(default=_plain, strict_types=True, unicode_errors="surrogatepass", buf_size=256)
     try:
-        return msgpack.packb(value, default=_plain, strict_types=True, unicode_errors="surrogatepass")
+        return list(map(packer.pack, values))
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidTypeError(
             f"a value cannot be stored: {error}. Objects are None, bool, 64-bit integers, float, str, bytes, and "
@@ -23,7 +24,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    hook = _restore_tuple if _PACKED_TUPLE in data else None
+    hook = _restore_tuple if data.find(_PACKED_TUPLE) >= 0 else None
     return msgpack.unpackb(data, list_hook=hook, strict_map_key=False, unicode_errors="surrogatepass")
 
 

@@ -43,9 +43,12 @@ class Items(Codec):
         if self.text is object:
             assert shape is not None
             items = [source] if not shape or (spread and not _is_nested(source)) else self._flatten(source, shape)
-            encoded = _BYTES.pack_plain([objects.encode(item) for item in items])
+            encoded = _BYTES.pack_nest(objects.encode_all(items), (len(items),))
             return encoded.reshaped(shape if len(items) == math.prod(shape) else ())
-        column = self._convert_text(source) if self.text else self._convert_numbers(source, shape, spread)
+        source = as_batch(source, self.what)
+        column = self.pack_plain(source)
+        if column is None:
+            column = self._convert_text(source) if self.text else self._convert_numbers(source, shape, spread)
         if shape is not None and column.shape != shape and (column.shape or not spread):
             raise self._wrong_shape(column.shape + self.shape, shape)
         return column
@@ -62,7 +65,6 @@ class Items(Codec):
         return self.wrap(np.require(array, requirements=["C", "A"]), array.shape[:rank])
 
     def _convert_text(self, source: Any) -> Column:
-        source = as_batch(source, self.what)
         if is_arrow(source):
             return self.pack_spans(*arrow_spans(source, self.text, self.what))
         if isinstance(source, bytearray | memoryview):
@@ -72,7 +74,7 @@ class Items(Codec):
         else:
             array = source if isinstance(source, np.ndarray) else np.array(source, object)
             items, shape = array.ravel().tolist(), array.shape
-        column = self.pack_plain(items)
+        column = self.pack_nest(items, (len(items),))
         if column is None:
             items = [bytes(item) if isinstance(item, bytearray | memoryview) else item for item in items]
             for item in items:
@@ -80,7 +82,7 @@ class Items(Codec):
                     raise InvalidTypeError(
                         f"the {self.what} must be {self.text.__name__}; got {item!r:.80}, a {type(item).__name__}."
                     )
-            column = self.pack_plain(items)
+            column = self.pack_nest(items, (len(items),))
         return column.reshaped(shape)
 
     def _flatten(self, source: Any, shape: Shape) -> list[Any]:
@@ -145,7 +147,7 @@ class Items(Codec):
         if self.text is not None:
             if value is not None or self.text is object:
                 self.pack(value, ())
-            return objects.encode(value)
+            return objects.encode_all([value])[0]
         array = self.convert(value, (), True).array.ravel()
         array = array[:1] if array.tobytes() == array[:1].tobytes() * len(array) else array
         if not is_plain(self.dtype) or self.dtype.kind == "c" or self.dtype.itemsize > 8:

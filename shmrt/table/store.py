@@ -92,9 +92,9 @@ class Store:
             self.form.value_bytes = values.width if values.text is None else 0
             self.form.home = IN_RECORD if values.text is not None else IN_ROW if values.width > 8 else IN_SLOT
             self.form.is_pair = self.form.key_words == 1 and self.form.home == IN_SLOT
-            self.form.number = values.number
+            self.form.number = values.scalar.number
             if values.is_integer and not values.shape:
-                self.form.id_limit = min(values.highest, (1 << 56) - 2) + 1
+                self.form.id_limit = min(values.scalar.highest, (1 << 56) - 2) + 1
 
     @property
     def group_bytes(self) -> int:
