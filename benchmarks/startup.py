@@ -1,8 +1,10 @@
 """What importing shmrt costs beside importing NumPy."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 from benchmarks.harness import Cost, case
 
@@ -17,8 +19,10 @@ print((time.perf_counter() - middle) / (middle - start))
 
 
 def share_of_numpy(statement):
-    command = [sys.executable, "-c", SOURCE.format(statement)]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(11))
+    with tempfile.TemporaryDirectory() as cache:  # both sides load bytecode, as installed packages do
+        command = [sys.executable, "-X", f"pycache_prefix={cache}", "-c", SOURCE.format(statement)]
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        return statistics.median(float(subprocess.check_output(command, env=environment)) for _ in range(12))
 
 
 @case

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmrt.errors import IntegerOverflowError, InvalidArgumentError, InvalidTypeError
-from shmrt.tensor.dtypes import Array, DType
+from shmrt.tensor.dtypes import Array, DType, kind_of
 from shmrt.tensor.pytorch import is_tensor, to_array
 
 
@@ -112,7 +112,7 @@ def as_numbers(source: Any, dtype: DType, what: str, *, only_integers: bool) -> 
     if array.dtype.kind == "O":
         return _from_objects(array, dtype, what, only_integers)
     if array.dtype != dtype:
-        if _kind(array.dtype) not in ("iu" if only_integers else "biufc" if dtype.kind == "c" else "biuf"):
+        if kind_of(array.dtype) not in ("iu" if only_integers else "biufc" if dtype.kind == "c" else "biuf"):
             raise InvalidTypeError(
                 f"the {what} must be {dtype.name}; got {_describe(array.dtype)}. Convert them first."
             )
@@ -136,12 +136,6 @@ def _pieces(source: Any) -> tuple[Any, int]:
 
 def _describe(dtype: DType) -> str:
     return {"U": "str", "T": "str", "S": "bytes"}.get(dtype.kind, dtype.name)
-
-
-def _kind(dtype: DType) -> str:
-    if dtype.type.__module__ == "ml_dtypes":
-        return "i" if "int" in dtype.name else "f"
-    return dtype.kind
 
 
 def _may_hide_something(array: Array, source: Any, only_integers: bool) -> bool:
@@ -182,7 +176,7 @@ def _from_integers(items: list[int], dtype: DType, what: str) -> Array:
     lowest, highest = min(items), max(items)
     if lowest >= -(2**63) and highest < (2**63 if lowest < 0 else 2**64):
         return _cast(np.array(items, np.int64 if lowest < 0 else np.uint64), dtype, what)
-    if _kind(dtype) not in "fc":
+    if kind_of(dtype) not in "fc":
         raise _does_not_fit(lowest if lowest < 0 and (dtype.kind != "i" or highest < 2**63) else highest, dtype, what)
     for item in items:
         if item.bit_length() > 1023 or float(item) != item:
@@ -200,7 +194,7 @@ def _cast(array: Array, dtype: DType, what: str) -> Array:
         return array.astype(dtype, order="C")
     with np.errstate(all="ignore"):
         result = array.astype(dtype, order="C")
-        if _kind(array.dtype) not in "fc" or _kind(dtype) not in "fc":
+        if kind_of(array.dtype) not in "fc" or kind_of(dtype) not in "fc":
             return _checked(array, result, what)
         if not np.isfinite(result).all() and (lost := np.isfinite(array) & ~np.isfinite(result)).any():
             raise _does_not_fit(array[lost][0], dtype, what)

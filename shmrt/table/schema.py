@@ -148,7 +148,7 @@ class Items(Codec):
             if value is not None or self.text is object:
                 self.pack(value, ())
             return objects.encode_all([value])[0]
-        array = self.convert(value, (), True).array.ravel()
+        array = self._convert_numbers(value, (), True).array.ravel()
         array = array[:1] if array.tobytes() == array[:1].tobytes() * len(array) else array
         if not is_plain(self.dtype) or self.dtype.kind == "c" or self.dtype.itemsize > 8:
             return array.tobytes()

@@ -58,6 +58,13 @@ def item_type(dtype: DType) -> type[str] | type[bytes] | None:
     return dtype.metadata.get("shmrt.item") if dtype.metadata else None
 
 
+def kind_of(dtype: DType) -> str:
+    """`dtype.kind`, with the types of ml-dtypes counted among the integers and floats."""
+    if dtype.type.__module__ == "ml_dtypes":
+        return "i" if "int" in dtype.name else "f"
+    return dtype.kind
+
+
 def is_plain(dtype: DType) -> bool:
     """Whether `dtype` is one of NumPy's own bool, integer, float or complex types, in native byte order."""
     return dtype.num <= 23 and dtype.kind in "biufc" and dtype.isnative

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.tensor import records
-from shmrt.tensor.dtypes import Array, DType, Shape, as_dtype, is_plain, item_type, spell_dtype
+from shmrt.tensor.dtypes import Array, DType, Shape, as_dtype, is_plain, item_type, kind_of, spell_dtype
 from shmrt.tensor.metadata import TensorMetadata
 from shmrt.tensor.pytorch import as_array
 from shmrt.tensor.raw import RawTensor
@@ -128,13 +128,21 @@ class FixedWidthMapper(TensorMapper):
                 raise ValueError("they are not all numbers")
             with np.errstate(invalid="ignore", over="raise"):
                 array = np.asarray(tensor if isinstance(tensor, list | tuple) else given, self.dtype)
-            if given.size and self.dtype.kind in "biuSU" and not np.array_equal(given, array):
-                raise ValueError("some would change")
-            if given.dtype.kind == self.dtype.kind in "mM" and not np.array_equal(given, array, equal_nan=True):
-                raise ValueError("its unit is too coarse or too fine for some")
+            _require_unchanged(given, array)
         except (TypeError, ValueError, ArithmeticError) as error:
             raise InvalidTypeError(f"the values cannot be stored as {self.spelling}: {error}") from error
         return array
+
+
+def _require_unchanged(given: Array, array: Array) -> None:
+    """But for the rounding of floats."""
+    if given.dtype.names and array.dtype.names:  # NumPy matches fields by position
+        for theirs, ours in zip(given.dtype.names, array.dtype.names, strict=True):
+            _require_unchanged(given[theirs], array[ours])
+    elif given.size and kind_of(array.dtype) in "biuSU" and not np.array_equal(given, array):
+        raise ValueError("some would change")
+    elif given.dtype.kind == array.dtype.kind in "mM" and not np.array_equal(given, array, equal_nan=True):
+        raise ValueError("its unit is too coarse or too fine for some")
 
 
 def _is_number(item: object) -> bool:

@@ -33,6 +33,9 @@ AHEAD = cython.declare(cython.Py_ssize_t, 8)
 LANDMARK_SPACING = cython.declare(cython.Py_ssize_t, 251)  # a prime, so that landmarks spread over the cache's sets
 RUN = 64  # records that iteration decodes at a time
 
+_dumps = cython.declare(object, pickle.dumps)
+_loads = cython.declare(object, pickle.loads)
+
 
 @cython.final
 @cython.cclass
@@ -100,9 +103,10 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
     return ends.finish(), data.finish()
 
 
-def _pickled(item: object, position: int) -> bytes:
+@cython.cfunc
+def _pickled(item: object, position: cython.Py_ssize_t) -> bytes:
     try:
-        return pickle.dumps(item, protocol=5)
+        return _dumps(item, 5)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidTypeError(f"record {position}, a {type(item).__name__}, cannot be pickled: {error}") from error
 
@@ -170,7 +174,7 @@ class Records:
                 memcpy(cython.address(number), self._data + start, 8)
                 return number
             if kind == PICKLE and self._trusted:
-                return pickle.loads(PyBytes_FromStringAndSize(self._data + start, stop - start))
+                return _loads(PyBytes_FromStringAndSize(self._data + start, stop - start))
         raise CorruptDataError(f"item {position} has an offset or a kind that does not fit its buffer.")
 
     @cython.ccall

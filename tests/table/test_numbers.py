@@ -48,6 +48,14 @@ def test_values_come_out_as_the_careful_conversion_gives_them(dtype):
         check()
 
 
+@pytest.mark.parametrize("shape", [(), (3,)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_number_stands_for_a_whole_value(dtype, shape):
+    table = DenseHashTable("int64", dtype, value_shape=shape, default_value=1)
+    assert np.array_equal(table.lookup([5, 6]), np.ones((2, *shape)))
+    assert np.array_equal(table.lookup([5, 6], default=0), np.zeros((2, *shape)))
+
+
 @pytest.mark.parametrize("keys", [True, np.True_, [1, True], (1, 2.0), np.timedelta64(1), np.ones(2), np.ones(2, bool)])
 def test_only_integers_are_keys(keys):
     with pytest.raises(shmrt.InvalidTypeError):

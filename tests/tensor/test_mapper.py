@@ -192,3 +192,17 @@ def test_times_are_not_cut_to_a_coarser_unit():
     assert seconds.convert(np.array([2000, "NaT"], "M8[ms]")).astype(str).tolist() == ["1970-01-01T00:00:02", "NaT"]
     with pytest.raises(InvalidTypeError, match="unit"):
         seconds.convert(np.array([2001], "M8[ms]"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "wraps"),
+    [
+        ("int4", np.array([7]), np.array([8])),
+        ("i1,f4", np.array([(127, 0.1)], "i8,f8"), np.array([(128, 0.1)], "i8,f8")),
+    ],
+)
+def test_no_kind_of_integer_wraps(dtype, fits, wraps):
+    mapper = TensorMapper.for_dtype(dtype)
+    assert mapper.convert(fits).tobytes() == fits.astype(mapper.dtype).tobytes()
+    with pytest.raises(TypeError, match="would change"):
+        mapper.convert(wraps)
