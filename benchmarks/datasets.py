@@ -274,8 +274,14 @@ def writing():
             for key, value in contents:
                 transaction.put(key, value)
 
+    def put_rows(folder, rows):
+        put_each(folder, ((b"%010d" % number, row.tobytes()) for number, row in enumerate(rows)))
+
     ordered = list(records(128, 500_000))
     shuffled = [ordered[position] for position in np.random.default_rng(0).permutation(len(ordered))]
     for order, contents in {"ordered": ordered, "shuffled": shuffled}.items():
         contenders = {"shmrt": writer(shmrt.write_lmdb, contents), "py-lmdb": writer(put_each, contents)}
         yield compare(f"LMDB writing, {order} keys", "records", len(contents), contenders, rounds=3)
+    rows = np.zeros((500_000, 32), np.float32)
+    contenders = {"shmrt": writer(shmrt.write_lmdb, rows), "py-lmdb": writer(put_rows, rows)}
+    yield compare("LMDB writing, an array's rows", "records", len(rows), contenders, rounds=3)

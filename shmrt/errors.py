@@ -143,7 +143,7 @@ class DatasetLayoutError(ShmrtError, ValueError):
 
 
 class DatasetLockError(ShmrtError, OSError):
-    """An LMDB cannot be locked, or another process is writing it."""
+    """An LMDB cannot be locked."""
 
 
 class WorkerError(ShmrtError, RuntimeError):

@@ -56,10 +56,9 @@ class LMDBArrays(View):
             if (misfits := np.flatnonzero(sizes != self._size)).size:
                 break
         position = start + int(misfits[0])
-        path = self.dataset.filenames[positions.index.file_of(position)]
         return InvalidArgumentError(
             f"an array of {self.dtype} with shape {self.shape} takes {self._size:,} bytes, but the value at position "
-            f"{position} (key {positions.keys([position])[0]!r} in {path!r}) has {sizes[misfits[0]]:,}. "
+            f"{position} ({positions.describe(position)}) has {sizes[misfits[0]]:,}. "
             "Check dtype and shape; for values of several sizes or beside metadata records, use LMDBSamples."
         )
 

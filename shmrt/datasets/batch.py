@@ -1,7 +1,7 @@
 # cython: language_level=3
 """Checks the positions that callers pass, in whatever form, and counts them from the start."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cython
 import numpy as np
@@ -12,9 +12,6 @@ from cython.cimports.libc.stdint import int64_t
 from cython.cimports.shmrt.datasets.structs import Found
 
 from shmrt.errors import InvalidTypeError, OutOfRangeError
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 cnp.import_array()
 
@@ -53,6 +50,8 @@ def from_start(index: Any, length: int64_t) -> int64_t:
 def new_batch(indices: Any, length: int64_t) -> Batch:
     at: cython.Py_ssize_t
     batch: Batch
+    if type(indices) is Batch:
+        return indices
     if isinstance(indices, (list, tuple)):
         items: tuple = tuple(indices)  # type: ignore[type-arg]
         if items and type(items[0]) is bool:
@@ -90,13 +89,3 @@ def as_int64(indices: Any, length: int64_t) -> object:
     if array.size and array.dtype.kind == "u":
         from_start(array.max(), length)
     return array.astype(np.int64)
-
-
-def checked_positions(indices: object, length: int64_t) -> "NDArray[np.int64]":
-    at: cython.Py_ssize_t
-    batch: Batch = new_batch(indices, length)
-    result = np.empty(batch.count, np.int64)
-    positions: cython.pointer[int64_t] = cython.cast(cython.pointer[int64_t], cnp.PyArray_DATA(result))
-    for at in range(batch.count):
-        positions[at] = batch.found[at].position
-    return result

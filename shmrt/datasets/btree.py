@@ -125,6 +125,7 @@ def count_nodes(file: cython.pointer[File], page: uint64_t) -> int32_t:
 
 
 @cython.cfunc
+@cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
 def find_node(file: cython.pointer[File], page: uint64_t, slot: uint64_t) -> uint64_t:
@@ -216,11 +217,9 @@ def search(
     record = cython.declare(Record)
     low: int32_t = is_branch  # a branch's first node has no key
     high: int32_t = count
-    step: int32_t = count // 16 + 1
-    probe: int32_t = 0
-    while not is_branch and probe < count:  # a leaf is seldom in cache, and the search would wait for each node in turn
-        prefetch(file.base + find_node(file, page, probe))
-        probe += step
+    line: uint64_t
+    for line in range(0 if is_branch else min(file.page_size, 4096) // 64):
+        prefetch(file.base + page + 64 * line)  # a leaf is seldom in cache, and the search would wait for each node
     while low < high:
         middle: int32_t = (low + high) >> 1
         if not read_node(file, find_node(file, page, middle), cython.address(record)):

@@ -5,7 +5,6 @@ import hashlib
 import pickle
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,26 +29,19 @@ class Settings(NamedTuple):
     lock: bool | None
 
 
-@dataclass(slots=True)
-class Opened:
-    trees: list[Tree]
-    dense: list[bool]
-    digest: str
-
-
 class Contents:
     """An unpickled one opens its files on first use, so that an error reaches the code that reads.
 
     Without `versions` it looks for the files again, and takes them only if they still have that `digest`.
     """
 
-    def __init__(self, settings: Settings, versions: list[Version], digest: str = "") -> None:
+    def __init__(self, settings: Settings, versions: list[Version], digest: str) -> None:
         self.settings = settings
         self.versions = versions
         self._digest = digest
         self.positions: Positions | None = None
         self.closed = False
-        self.opened: Opened | None = None
+        self.trees: list[Tree] | None = None
         self._handles: list[LMDBIndex] = []
         self._pickled: tuple[Any, ...] | None = None
 
@@ -59,53 +51,44 @@ class Contents:
         # A pin protects its own snapshot and every later one, so it is taken first.
         pins = take_pins(paths, settings.lock)
         snapshots = [Snapshot(path, settings.readahead, pin) for path, pin in zip(paths, pins, strict=True)]
-        contents = cls(settings, [snapshot.version for snapshot in snapshots])
-        contents.opened = contents._open_trees(snapshots)
-        contents._digest = contents.opened.digest
+        contents = cls(settings, [snapshot.version for snapshot in snapshots], _digest_of(snapshots, settings.db))
+        contents.trees = contents._open_trees(snapshots)
         return contents
 
     def require_open(self) -> None:
         if self.closed:
             raise ResourceClosedError(f"the LMDB dataset {self.settings.filenames[0]!r} is closed.")
 
-    def open(self) -> Opened:
-        opened = self.opened
-        if opened is None:
-            versions, (filenames, _, readahead, _) = self.versions, self.settings
+    def open(self) -> list[Tree]:
+        """Each file's tree."""
+        trees = self.trees
+        if trees is None:
+            versions, (filenames, db, readahead, _) = self.versions, self.settings
             self.require_open()
-            snapshots = [Snapshot(version.path, readahead, version.pin, version) for version in versions]
-            opened = self._open_trees(
-                snapshots or [Snapshot(path, readahead, None) for path in find_data_files(filenames)]
-            )
-            if not versions and opened.digest != self._digest:
-                raise DatasetChangedError(
-                    f"the files in {filenames} have changed since the dataset was opened. "
-                    "Call refresh() to read what they hold now."
-                )
-            self.opened = opened
+            if versions:
+                snapshots = [Snapshot(version.path, readahead, version.pin, version) for version in versions]
+            else:
+                snapshots = [Snapshot(path, readahead, None) for path in find_data_files(filenames)]
+                if _digest_of(snapshots, db) != self._digest:
+                    raise DatasetChangedError(
+                        f"the files in {filenames} have changed since the dataset was opened. "
+                        "Call refresh() to read what they hold now."
+                    )
+            trees = self.trees = self._open_trees(snapshots)
             self._stay_closed()
-        return opened
+        return trees
 
-    def _open_trees(self, snapshots: list[Snapshot]) -> Opened:
-        trees, dense = [], []
-        digest = hashlib.blake2b(repr((index.LAYOUT, self.settings.db)).encode(), digest_size=12)
+    def _open_trees(self, snapshots: list[Snapshot]) -> list[Tree]:
         roomy = self.settings.readahead
         if roomy is None:
             roomy = 2 * sum(snapshot.size for snapshot in snapshots) <= memory_limit()
-        for snapshot in snapshots:
-            tree, info = snapshot.open_tree(self.settings.db)
-            tree.roomy = roomy  # type: ignore[attr-defined]
-            trees.append(tree)
-            dense.append(snapshot.is_dense(info))
-            version = snapshot.version
-            digest.update(b"%d %d %d %b" % (snapshot.device, version.inode, version.modified, version.meta.stamp))
-        return Opened(trees, dense, digest.hexdigest())
+        return [snapshot.open_tree(self.settings.db, roomy) for snapshot in snapshots]
 
     def index(self) -> Positions:
         """Attach to the position index, or build it. Callers try `positions` first."""
-        opened = self.open()
-        words = self.share("positions", lambda: index.build_index(opened.trees, opened.dense))
-        positions = Positions(opened.trees, index.Index(words, len(opened.trees)))
+        trees = self.open()
+        words = self.share("positions", lambda: index.build_index(trees))
+        positions = Positions(trees, index.Index(words, len(trees)))
         self.positions = positions
         self._stay_closed()
         return positions
@@ -117,7 +100,7 @@ class Contents:
 
     def share(self, what: str, build: Callable[[], list[NDArray[np.int64]]]) -> NDArray[np.int64]:
         """Something worked out from these very snapshots, once for the whole host."""
-        words, handle = share(f"{what} {self.open().digest}", build)
+        words, handle = share(f"{what} {self._digest}", build)
         if handle:
             self._handles.append(handle)
             self._stay_closed()
@@ -126,7 +109,7 @@ class Contents:
     def close(self) -> None:
         """Calls and iterators that are under way hold their own references to the mappings, and finish."""
         self.closed = True
-        self.opened, self.positions, self.versions = None, None, []
+        self.trees, self.positions, self.versions = None, None, []
         self.release()
 
     def release(self) -> None:
@@ -148,6 +131,14 @@ class Contents:
                 reference, outline = pickle.dumps(shared), _packed(self.settings, [], self._digest)
                 return _follow, (reference, outline if len(reference) + len(outline) <= INLINE_BYTES else None)
         return _unpack, (manifest,)
+
+
+def _digest_of(snapshots: list[Snapshot], db: bytes | None) -> str:
+    digest = hashlib.blake2b(repr((index.LAYOUT, db)).encode(), digest_size=12)
+    for snapshot in snapshots:
+        version = snapshot.version
+        digest.update(b"%d %d %d %b" % (snapshot.device, version.inode, version.modified, version.meta.stamp))
+    return digest.hexdigest()
 
 
 def _packed(*arguments: object) -> bytes:

@@ -1,6 +1,5 @@
 """The records of one or more LMDB files."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
@@ -45,7 +44,7 @@ class LMDBDataset(View):
     @property
     def filenames(self) -> list[str]:
         """The data files, in order."""
-        return [tree.snapshot.path for tree in self._contents.open().trees]
+        return [tree.snapshot.path for tree in self._contents.open()]
 
     @property
     def db(self) -> bytes | None:
@@ -56,22 +55,14 @@ class LMDBDataset(View):
 
     def items(self, prefix: Key = b"") -> Iterator[Record]:
         """The records whose keys start with `prefix`, in order. Needs no index."""
-        return self._scan(prefix, keys=True, values=True)
+        return Cursor(self._contents.open(), prefix)
 
     def keys(self, prefix: Key = b"") -> Iterator[bytes]:
         """Like `items`, without reading the values."""
-        return self._scan(prefix, keys=True, values=False)
+        return Cursor(self._contents.open(), prefix, True, False)
 
     def values(self, prefix: Key = b"") -> Iterator[bytes]:
-        return self._scan(prefix, keys=False, values=True)
-
-    def _scan(self, prefix: Key, *, keys: bool, values: bool) -> Iterator[Any]:
-        opened, start = self._contents.open(), as_bytes(prefix, "prefix")
-        cursors = (
-            Cursor(tree, start, keys=keys, values=values, dense=dense or values)
-            for tree, dense in zip(opened.trees, opened.dense, strict=True)
-        )
-        return next(cursors) if len(opened.trees) == 1 else itertools.chain.from_iterable(cursors)
+        return Cursor(self._contents.open(), prefix, False, True)
 
     @overload
     def get(self, key: Key) -> bytes | None: ...
@@ -79,17 +70,15 @@ class LMDBDataset(View):
     def get(self, key: Key, default: Default) -> bytes | Default: ...
     def get(self, key: Key, default: Any = None) -> Any:
         """The first value under `key` (text is encoded as UTF-8), or `default`. Needs no index."""
-        opened = self._contents.opened or self._contents.open()
-        value = find_first(opened.trees, key if type(key) is bytes else as_bytes(key, "key"))
+        value = find_first(self._contents.trees or self._contents.open(), key)
         return default if value is None else value
 
     def get_all(self, key: Key) -> list[bytes]:
         """Every value under `key`: its duplicates, in every file."""
-        wanted = as_bytes(key, "key")
-        return [value for tree in self._contents.open().trees for value in Cursor(tree, wanted, keys=False, exact=True)]
+        return list(Cursor(self._contents.open(), key, False, True, True))
 
     def __contains__(self, key: Key) -> bool:
-        return self.get(key) is not None
+        return find_first(self._contents.trees or self._contents.open(), key) is not None
 
     def _positions(self) -> Positions:
         contents = self._contents
@@ -106,12 +95,13 @@ class LMDBDataset(View):
     def __getitem__(self, index: bytes | str) -> bytes: ...
     def __getitem__(self, index: Any) -> Any:
         """The record at a position, those in a slice, or the first value under a key (which `dict` asks for)."""
-        if type(index) is not int and isinstance(index, (slice, bytes, str)):
-            if isinstance(index, slice):
+        if type(index) is not int:
+            if isinstance(index, (bytes, str)):
+                if (value := find_first(self._contents.trees or self._contents.open(), index)) is None:
+                    raise MissingKeyError(f"{self!r} has no key {index!r}.")
+                return value
+            if type(index) is slice:
                 return self.read_batch(range(len(self))[index])
-            if (value := self.get(index)) is None:
-                raise MissingKeyError(f"{self!r} has no key {index!r}.")
-            return value
         return (self._contents.positions or self._positions()).record(index, True)
 
     def read_batch(self, indices: Indices) -> list[Record]:
@@ -134,12 +124,12 @@ class LMDBDataset(View):
 
     def databases(self) -> list[bytes]:
         """The names of the files' sub-databases."""
-        trees = self._contents.open().trees
+        trees = self._contents.open()
         return list(dict.fromkeys(name for tree in trees for name in tree.snapshot.databases()))
 
     def summary(self) -> dict[str, Any]:
         """Counts and sizes, from the index."""
-        index, snapshots = self._positions().index, [tree.snapshot for tree in self._contents.open().trees]
+        index, snapshots = self._positions().index, [tree.snapshot for tree in self._contents.open()]
         return {
             "files": len(snapshots),
             "file_bytes": sum(snapshot.size for snapshot in snapshots),

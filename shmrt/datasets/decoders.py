@@ -15,6 +15,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
+from shmrt.errors import CorruptDataError, ShmrtError
 from shmrt.extras import require
 
 MAX_INFLATED = 1 << 30
@@ -171,6 +172,20 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
     "datum": decode_datum,
     "pickle": pickle.loads,
 }
+
+
+def explain(error: Exception, step: object, record: str) -> Exception:
+    """What to raise for a decoder's `error`. That of a caller's own function keeps its type."""
+    if isinstance(error, StopIteration):  # a loop over the samples would take it for their end
+        explained: Exception = RuntimeError(f"the decode function raised StopIteration for {record}.")
+    elif isinstance(step, str) and not isinstance(error, ShmrtError | ImportError | MemoryError):
+        explained = CorruptDataError(f"cannot decode {record} as {step}: {error}. Check decode= and layout=.")
+    else:
+        error.add_note(f"while decoding {record}")
+        return error
+    explained.__cause__ = error
+    return explained
+
 
 # How each format that can be told from its bytes begins, and whether it must also decode without error to count.
 SIGNATURES = (

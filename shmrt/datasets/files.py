@@ -67,7 +67,8 @@ def naming(path: str) -> Iterator[None]:
     except ShmrtError:
         raise
     except (FileNotFoundError, NotADirectoryError):
-        raise PathNotFoundError(f"{path!r} does not exist.") from None
+        hint = " For a pattern, pass sorted(glob.glob(pattern))." if "*" in path else ""
+        raise PathNotFoundError(f"{path!r} does not exist.{hint}") from None
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENOMEM):
             raise refusal(error.errno, f"open {path!r}") from None

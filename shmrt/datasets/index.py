@@ -39,18 +39,15 @@ class Index:
         self.records = int(self.starts[-1])
         self.runs, self.directory = np.split(words[runs_at:], [self.totals.run_count * RUN_WORDS])
 
-    def file_of(self, position: int) -> int:
-        return int(np.searchsorted(self.starts, position, side="right")) - 1
-
 
 def _runs_at(files: int) -> int:
     return -(-(files + 1 + len(Totals._fields)) // RUN_WORDS) * RUN_WORDS  # no run straddles a cache line
 
 
-def build_index(trees: Sequence[Tree], dense: Sequence[bool]) -> list[NDArray[np.int64]]:
+def build_index(trees: Sequence[Tree]) -> list[NDArray[np.int64]]:
     chunks, counts, starts = [], [], [0]
     for number, tree in enumerate(trees):
-        runs, (records, *sizes) = tree.scan(number, starts[-1], dense[number])
+        runs, (records, *sizes) = tree.scan(number, starts[-1])
         chunks += runs
         counts.append(sizes)
         starts.append(starts[-1] + records)

@@ -41,13 +41,13 @@ LAYOUTS = {
 class Shard:
     """One file's records, which have the positions in `span`. `hidden` overrides a layout's metadata keys."""
 
-    def __init__(self, tree: Tree, dense: bool, positions: Positions, span: range, hidden: tuple[bytes, ...] | None):
-        self._tree, self._dense, self._positions, self.span, self._hidden = tree, dense, positions, span, hidden
+    def __init__(self, tree: Tree, positions: Positions, span: range, hidden: tuple[bytes, ...] | None) -> None:
+        self._trees, self._positions, self.span, self._hidden = [tree], positions, span, hidden
         self._numbers: dict[bytes, Table] = {}
         self.path: str = tree.snapshot.path
 
     def get(self, key: bytes) -> bytes | None:
-        return find_first([self._tree], key)
+        return find_first(self._trees, key)
 
     def numbers(self, prefix: bytes) -> Table:
         """For each record, the number that follows `prefix` in its key; -2 for one too long, and -1 for none."""
@@ -124,7 +124,7 @@ class Shard:
         return table[~np.isin(numbers, self._deleted_ids())] if b"deleted_ids" in metadata else table
 
     def _offset_of(self, key: bytes) -> int:
-        return operator.indexOf(Cursor(self._tree, values=False, dense=self._dense), key)
+        return operator.indexOf(Cursor(self._trees, values=False), key)
 
     def _in_numeric_order(self, prefix: bytes, hidden: list[int]) -> tuple[Table, Table]:
         numbers = self.numbers(prefix)

@@ -23,9 +23,8 @@ class Outline(NamedTuple):
 
 def outlines(dataset: LMDBDataset) -> Iterator[tuple[Outline, NDArray[np.int64]]]:
     """Each file's outline, and the words of its index."""
-    opened = dataset._contents.open()
-    for tree, dense in zip(opened.trees, opened.dense, strict=True):
-        words = np.concatenate([chunk.ravel() for chunk in build_index([tree], [dense])])
+    for tree in dataset._contents.open():
+        words = np.concatenate(build_index([tree]), axis=None)
         index = Index(words, 1)
         size = index.totals.key_bytes + index.totals.value_bytes
         yield Outline(tree.snapshot.path, dataset.db, tree.snapshot.meta.stamp, index.records, size), words
@@ -34,7 +33,7 @@ def outlines(dataset: LMDBDataset) -> Iterator[tuple[Outline, NDArray[np.int64]]
 @contextmanager
 def positions_in(file: Outline, words: NDArray[np.int64]) -> Iterator[Positions]:
     with LMDBDataset(file.path, file.db) as dataset:
-        trees = dataset._contents.open().trees
+        trees = dataset._contents.open()
         if trees[0].snapshot.meta.stamp != file.stamp:
             raise DatasetChangedError(
                 f"{file.path!r} on this node is not as it was when the dataset was opened. Read it anew once its "

@@ -308,6 +308,11 @@ class Positions:
         self.finish(batch)
         return keys
 
+    def describe(self, position: int64_t) -> str:
+        """The record at a position, for a message."""
+        tree = self._trees[np.searchsorted(self.index.starts, position, side="right") - 1]
+        return f"the record {self.keys([position])[0]!r} of {tree.snapshot.path!r}"
+
     def sizes(self, indices: object) -> "NDArray[np.int64]":
         """Each record's key size and value size."""
         at: cython.Py_ssize_t

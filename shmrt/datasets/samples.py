@@ -1,15 +1,15 @@
 """The decoded samples of an LMDB that follows a known convention."""
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmrt.datasets.base import Indices, View
-from shmrt.datasets.batch import checked_positions, from_start
 from shmrt.datasets.contents import Contents
 from shmrt.datasets.dataset import LMDBDataset
 from shmrt.datasets.decoders import DECODERS, recognise
@@ -17,24 +17,14 @@ from shmrt.datasets.files import AnyPath
 from shmrt.datasets.keys import Key, as_bytes
 from shmrt.datasets.layouts import LAYOUTS, Shard, Table, arrange_all
 from shmrt.datasets.positions import Positions
-from shmrt.errors import (
-    CorruptDataError,
-    DatasetLayoutError,
-    InvalidArgumentError,
-    ShmrtError,
-)
+from shmrt.datasets.rows import Rows
+from shmrt.errors import DatasetLayoutError, InvalidArgumentError
 
 Step = str | Callable[[bytes], Any]
 Steps = tuple[Step, ...]
 PROBES = 8  # values looked at to choose a decoder
 ITERATION_BATCH = 64
 ITERATION_BYTES = 1 << 20
-
-
-class Arrangement(NamedTuple):
-    layout: str
-    length: int
-    table: Table | None  # None where sample i is simply record i
 
 
 class LMDBSamples(View):
@@ -68,48 +58,46 @@ class LMDBSamples(View):
             metadata = tuple(as_bytes(key, "a metadata key") for key in keys)
         self._request: tuple[str, bytes, Any] = layout, as_bytes(prefix, "prefix"), metadata
         self._asked_steps = steps
-        self._arranged: tuple[Contents, Arrangement] | None = None
+        self._arranged: tuple[Contents, Rows] | None = None
         self.dataset = LMDBDataset(filenames, db, lock=lock, readahead=readahead)
         try:
-            self._steps = self._choose_steps()
+            self._rows()
         except BaseException:
             self.dataset.close()
             raise
 
     @property
     def layout(self) -> str:
-        return self._state()[1].layout
+        return self._rows().layout
 
     @property
     def decode(self) -> Steps:
         """The decoders that are applied in turn; in scene text, to the image if there are any."""
-        return next(steps for steps in self._steps if steps)
+        return next(steps for steps in self._rows().steps if steps)
 
-    def _state(self) -> tuple[Positions, Arrangement]:
+    def _rows(self) -> Rows:
         contents, arranged = self.dataset._contents, self._arranged
-        positions = contents.positions or contents.index()
-        if arranged is None or arranged[0] is not contents:
+        if arranged is None or arranged[0] is not contents or contents.closed:
+            positions = contents.positions or contents.index()
             request = hashlib.blake2b(repr(self._request).encode(), digest_size=8).hexdigest()
             words = contents.share(f"samples {request}", lambda: self._arrange(contents, positions))
             number, length = words[:2].tolist()
             table = words[2:].reshape(length, -1) if len(words) > 2 else None
-            arranged = self._arranged = contents, Arrangement(list(LAYOUTS)[number], length, table)
-        return positions, arranged[1]
+            layout = list(LAYOUTS)[number]
+            steps = self._choose_steps(positions, layout, length, table)
+            arranged = self._arranged = contents, Rows(positions, layout, length, table, steps)
+        return arranged[1]
 
     def _arrange(self, contents: Contents, positions: Positions) -> list[NDArray[np.int64]]:
         layout, prefix, hidden = self._request
-        opened, starts = contents.open(), positions.index.starts.tolist()
-        shards = [
-            Shard(tree, opened.dense[file], positions, range(starts[file], starts[file + 1]), hidden)
-            for file, tree in enumerate(opened.trees)
-        ]
+        spans = itertools.starmap(range, itertools.pairwise(positions.index.starts.tolist()))
+        shards = [Shard(tree, positions, span, hidden) for tree, span in zip(contents.open(), spans, strict=True)]
         layout, table = arrange_all(shards, layout, prefix)
         head = np.array([list(LAYOUTS).index(layout), len(table)])
         return [head] if np.array_equal(table, np.arange(len(table))[:, None]) else [head, table]
 
-    def _choose_steps(self) -> list[Steps]:
+    def _choose_steps(self, positions: Positions, layout: str, length: int, table: Table | None) -> list[Steps]:
         """The decoders of each part of a sample. `decode` is for the first part that is present."""
-        positions, (layout, length, table) = self._state()
         asked = self._asked_steps or (None if LAYOUTS[layout].decode == "auto" else (LAYOUTS[layout].decode,))
         chosen: list[Steps] = []
         columns: list[Any] = [range(length)] if table is None else [column[column >= 0] for column in table.T]
@@ -145,76 +133,26 @@ class LMDBSamples(View):
         return steps
 
     def __len__(self) -> int:
-        return self._state()[1].length
+        return self._rows().length
 
     def __getitem__(self, index: int | slice) -> Any:
-        positions, (_, length, table) = self._state()
-        if isinstance(index, slice):
-            return self.read_batch(range(length)[index])
-        row = from_start(index, length)
-        if table is None or len(self._steps) == 1:
-            return self._read_one(positions, self._steps[0], row if table is None else table.item(row))
-        return tuple(self._read_one(positions, *part) for part in zip(self._steps, table[row].tolist(), strict=True))
+        if type(index) is slice:
+            return self.read_batch(range(len(self))[index])
+        return self._rows().one(index)
 
     def key(self, index: int) -> bytes:
         """The key of a sample's first record."""
-        positions, (_, length, table) = self._state()
-        index = from_start(index, length)
-        return positions.keys([index] if table is None else table[index][table[index] >= 0])[0]
+        return self._rows().key(index)
 
     def read_batch(self, indices: Indices) -> list[Any]:
         """The samples at these positions, in the order given."""
-        positions, (_, length, table) = self._state()
-        wanted = checked_positions(indices, length)
-        if table is None:
-            return self._read_part(positions, self._steps[0], wanted)
-        parts = [self._read_part(positions, *pair) for pair in zip(self._steps, table[wanted].T, strict=True)]
-        return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
+        return self._rows().many(indices)
 
     __getitems__ = read_batch
 
-    def _read_part(self, positions: Positions, steps: Steps, wanted: NDArray[np.int64]) -> list[Any]:
-        if len(self._steps) > 1 and wanted.min(initial=0) < 0:
-            present = iter(self._read_part(positions, steps, wanted[wanted >= 0]))
-            return [None if position < 0 else next(present) for position in wanted]
-        values = positions.records(wanted, False)
-        for step in () if steps == ("raw",) else steps:
-            decoded: list[Any] = []
-            try:
-                decoded.extend(map(DECODERS[step] if isinstance(step, str) else step, values))
-                if len(decoded) < len(values):  # `extend` takes this for the end
-                    raise RuntimeError("the decode function raised StopIteration")
-            except Exception as error:
-                raise self._explain(error, step, int(wanted[len(decoded)]))  # noqa: B904
-            values = decoded
-        return values
-
-    def _read_one(self, positions: Positions, steps: Steps, position: int) -> Any:
-        if position < 0:
-            return None
-        value = positions.record(position, False)
-        for step in steps:
-            try:
-                value = DECODERS[step](value) if isinstance(step, str) else step(value)
-            except Exception as error:
-                raise self._explain(error, step, position)  # noqa: B904
-        return value
-
-    def _explain(self, error: Exception, step: Step, position: int) -> Exception:
-        """The error to raise: the caller's own keeps its type."""
-        positions = self.dataset._positions()
-        path = self.dataset.filenames[positions.index.file_of(position)]
-        record = f"the record {positions.keys([position])[0]!r} of {path!r}"
-        if not isinstance(step, str) or isinstance(error, ShmrtError | ImportError | MemoryError):
-            error.add_note(f"while decoding {record}")
-            return error
-        explained = CorruptDataError(f"cannot decode {record} as {step}: {error}. Check decode= and layout=.")
-        explained.__cause__ = error
-        return explained
-
     def __iter__(self) -> Iterator[Any]:
         everything = range(len(self))
-        largest = self._state()[0].index.totals.largest_value
+        largest = self._rows().positions.index.totals.largest_value
         step = min(ITERATION_BYTES // (largest + 1) + 1, 1 if "image" in self.decode else ITERATION_BATCH)
         for start in everything[::step]:
             yield from self.read_batch(everything[start : start + step])
@@ -228,7 +166,7 @@ class LMDBSamples(View):
     def refresh(self) -> None:
         """Move on to what the files hold now."""
         self.dataset.refresh()
-        self._steps = self._choose_steps()
+        self._rows()
 
     def close(self) -> None:
         self.dataset.close()

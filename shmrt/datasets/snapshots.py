@@ -48,11 +48,11 @@ class Snapshot:
     def _is_pinned(self, newest: int) -> bool:
         return self.version.pin is not None and self.version.pin.protects(newest)
 
-    def open_tree(self, name: bytes | None) -> tuple[Tree, TreeInfo]:
+    def open_tree(self, name: bytes | None, roomy: bool) -> Tree:
         """The main database, or the sub-database of that name."""
         info = self.meta.main_tree
         if name is not None:
-            main = [self._tree(info)]
+            main = [Tree(self, info)]
             # LMDB 1.0 stores a name with its closing NUL.
             description = find_first(main, name + b"\0", names=True) or find_first(main, name, names=True)
             if description is None:
@@ -60,16 +60,11 @@ class Snapshot:
                     f"{self.path!r} has no sub-database named {name!r}; it has {list(self.databases())[:20] or 'none'}."
                 )
             info = self._describe(description)
-        return self._tree(info), info
+        return Tree(self, info, roomy)
 
     def databases(self) -> dict[bytes, TreeInfo]:
-        info = self.meta.main_tree
-        cursor = Cursor(self._tree(info), names=True, dense=self.is_dense(info))
+        cursor = Cursor([Tree(self, self.meta.main_tree)], names=True)
         return {name.removesuffix(b"\0"): self._describe(description) for name, description in cursor}
-
-    def is_dense(self, info: TreeInfo) -> bool:
-        """Whether reading ahead while visiting this tree's keys would bring in little else."""
-        return info.overflow_pages * 8 <= info.leaf_pages and info.leaf_pages * 2 >= self.meta.page_count
 
     def require_pin(self, newest: int) -> None:
         """Called when a writer, now at commit `newest`, may reuse this snapshot's pages unless a pin holds it back."""
@@ -96,9 +91,6 @@ class Snapshot:
             "Call refresh() to read what it holds now, or open it with lock=True to keep a snapshot beside a writer."
         )
 
-    def _tree(self, info: TreeInfo) -> Tree:
-        return Tree(self, info.root, info.flags)
-
     def _describe(self, description: bytes) -> TreeInfo:
         if len(description) != TREE.size:
             raise self.damage()
@@ -110,4 +102,4 @@ class Snapshot:
             if self.size % self.meta.page_size or self.size < 2 * self.meta.page_size:
                 raise self.damage()
             for info in (self._free_tree, self.meta.main_tree, *self.databases().values()):
-                self._tree(info).scan(0, 0, self.is_dense(info))
+                Tree(self, info).scan(0, 0)

@@ -7,7 +7,8 @@ cdef class Tree:
     cdef File sequential
     cdef object _mapping
     cdef readonly object snapshot
-    cdef public bint roomy  # the whole dataset fits in memory, so whatever is read ahead stays until it is needed
+    cdef bint dense  # the file is mostly this tree's pages, so reading ahead among its keys brings in little else
+    cdef readonly bint roomy  # the whole dataset fits in memory, so whatever is read ahead stays until it is needed
 
     cdef int vouch(self, bint readable) except -1
     cdef object find(self, bytes key, bint names)

@@ -22,6 +22,7 @@ from cython.cimports.shmrt.datasets.btree import (
     read_record,
     start_walk,
 )
+from cython.cimports.shmrt.datasets.keys import as_bytes
 from cython.cimports.shmrt.datasets.mapping import FileMapping, catch_bus_errors
 from cython.cimports.shmrt.datasets.structs import (
     DAMAGED,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 RUN_WORDS = cython.sizeof(Run) // 8
+SHORT_SCAN = cython.declare(int64_t, 16)  # records
 LONG_COPY = cython.declare(uint64_t, 256 * 1024)  # worth the risk of waiting for the GIL afterwards
 
 
@@ -66,18 +68,19 @@ def new_pair(key: bytes, value: bytes) -> tuple:  # type: ignore[type-arg]
 @cython.final
 @cython.cclass
 class Tree:
-    """The tree at page `root` of a `Snapshot`, through each view of its mapping."""
+    """The tree that `info` describes in a `Snapshot`, through each view of its mapping."""
 
-    def __init__(self, snapshot: Any, root: uint64_t, flags: uint32_t) -> None:
+    def __init__(self, snapshot: Any, info: Any, roomy: cython.bint = False) -> None:
         mapping: FileMapping = snapshot.mapping
-        self.snapshot, self._mapping = snapshot, mapping
+        self.snapshot, self._mapping, self.roomy = snapshot, mapping, roomy
         meta = snapshot.meta
+        self.dense = info.overflow_pages * 8 <= info.leaf_pages and info.leaf_pages * 2 >= meta.page_count
         file = cython.declare(File)
         file.base, file.canary, file.size = mapping.scattered, mapping.canary, snapshot.size
         file.page_size, file.header_size = meta.page_size, meta.header_size
         file.page_count = file.size // file.page_size
         file.origin, file.key_padding = (meta.header_size, 1) if meta.version == 3 else (0, 0)
-        file.root, file.tree_flags = root, flags
+        file.root, file.tree_flags = info.root, info.flags
         file.stamp_at = meta.stamp_at
         memcpy(file.stamp, PyBytes_AS_STRING(meta.stamp), STAMP_SIZE)
         self.scattered = self.sequential = file
@@ -117,15 +120,14 @@ class Tree:
         self.vouch(count != DAMAGED)
         return value
 
-    def scan(self, number: uint32_t, first: int64_t, dense: cython.bint) -> "tuple[list[NDArray[Any]], list[int]]":
+    def scan(self, number: uint32_t, first: int64_t) -> "tuple[list[NDArray[Any]], list[int]]":
         """Check every node, touching no overflow page, and return the runs of file `number` from position `first` on.
 
         Also returns the counts of records, key bytes and value bytes, and the smallest and largest value's size.
-        `dense` says that the file is mostly this tree's pages, so that reading ahead wastes nothing.
         """
         walk = cython.declare(Walk)
         record = cython.declare(Record)
-        file: cython.pointer[File] = cython.address(self.sequential) if dense else cython.address(self.scattered)
+        file: cython.pointer[File] = cython.address(self.sequential) if self.dense else cython.address(self.scattered)
         run: cython.pointer[Run]
         slot: int32_t
         count: int32_t = 1
@@ -135,7 +137,7 @@ class Tree:
         smallest: uint32_t = UINT32_MAX
         largest: uint32_t = 0
         catch_bus_errors()
-        walk.names, walk.fetch_children = False, not dense
+        walk.names, walk.fetch_children = False, not self.dense
         start_walk(file, cython.address(walk), cython.NULL, 0)
         chunks = []
         while count:  # in chunks, between which signals are handled
@@ -162,11 +164,12 @@ class Tree:
         return chunks, [position - first, key_bytes, value_bytes, smallest, largest]
 
 
-def find_first(trees: list[Tree], key: bytes, names: cython.bint = False) -> bytes | None:
+def find_first(trees: list[Tree], key: object, names: cython.bint = False) -> bytes | None:
     """The first value under `key`. With `names`, the description of the sub-database of that name."""
     tree: Tree
+    wanted: bytes = as_bytes(key, "key")
     for tree in trees:
-        value = tree.find(key, names)
+        value = tree.find(wanted, names)
         if value is not None:
             return value
     return None
@@ -175,8 +178,10 @@ def find_first(trees: list[Tree], key: bytes, names: cython.bint = False) -> byt
 @cython.final
 @cython.cclass
 class Cursor:
-    """The keys, values or pairs of a tree, in its order, where the key starts with `prefix`, or is it if `exact`."""
+    """The keys, values or pairs of each tree in turn, where the key starts with `prefix`, or is it if `exact`."""
 
+    _trees: list  # type: ignore[type-arg]
+    _entered: cython.Py_ssize_t
     _tree: Tree
     _prefix: bytes
     _keys: cython.bint
@@ -188,51 +193,70 @@ class Cursor:
     _run: Run
     _slot: int32_t
     _left: int32_t
+    _passed: int64_t
     _ahead: uint64_t  # the next leaf is prefetched in shares, one with each record of this one
     _share: uint64_t
 
     def __init__(
         self,
-        tree: Tree,
-        prefix: bytes = b"",
-        *,
+        trees: list[Tree],
+        prefix: object = b"",
         keys: cython.bint = True,
         values: cython.bint = True,
         exact: cython.bint = False,
         names: cython.bint = False,
-        dense: cython.bint = True,
     ) -> None:
-        self._tree, self._prefix, self._keys, self._values = tree, prefix, keys, values
-        self._file = cython.address(tree.sequential) if dense else cython.address(tree.scattered)
-        self._exact = exact
-        self._together = exact or not self._file.tree_flags & (REVERSED_KEYS | INTEGER_KEYS)
-        self._walk.names, self._walk.fetch_children = names, not dense and not prefix
+        self._trees, self._prefix = trees, as_bytes(prefix, "key" if exact else "prefix")
+        self._keys, self._values, self._exact, self._walk.names = keys, values, exact, names
+        self.enter_next_tree()
+
+    @cython.cfunc
+    def enter_next_tree(self) -> cython.void:
+        tree: Tree = self._trees[self._entered]
+        ahead: cython.bint = tree.dense or (self._values and not self._walk.names)
+        self._tree, self._entered, self._left = tree, self._entered + 1, 0
+        self._file = cython.address(tree.sequential) if ahead else cython.address(tree.scattered)
+        self._together = self._exact or not self._file.tree_flags & (REVERSED_KEYS | INTEGER_KEYS)
+        self._walk.fetch_children = not ahead and not self._prefix
         catch_bus_errors()
-        start_walk(self._file, cython.address(self._walk), prefix, len(prefix) if self._together else 0)
+        start_walk(self._file, cython.address(self._walk), self._prefix, len(self._prefix) if self._together else 0)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def enter_next_run(self) -> cython.void:
+        """A short scan should not pay for looking ahead, so it looks only as far as it has come."""
+        limit: int32_t = min(self._passed + 2, INT32_MAX)
+        self._left = next_run(self._file, cython.address(self._walk), limit, cython.address(self._run))
+        self._slot = self._run.slot
+        self._ahead = guess_next_leaf(self._file, cython.address(self._walk))
+        self._share = self._file.page_size // 64 // max(self._left, 4) + 1 if self._passed > SHORT_SCAN else 0
 
     def __iter__(self) -> "Cursor":
         return self
 
     def __next__(self) -> Any:
         record = cython.declare(Record)
-        base: cython.pointer[uint8_t] = self._file.base
         size: cython.Py_ssize_t = len(self._prefix)
         while True:
+            tree: Tree = self._tree  # another thread may move on while a long value is being copied
+            base: cython.pointer[uint8_t] = self._file.base
             if not self._left:
-                self._left = next_run(self._file, cython.address(self._walk), INT32_MAX, cython.address(self._run))
-                self._slot = self._run.slot
-                self._ahead = guess_next_leaf(self._file, cython.address(self._walk))
-                self._share = self._file.page_size // 64 // max(self._left, 4) + 1
+                self.enter_next_run()
             if self._left <= 0:
-                break
+                tree.vouch(self._left != DAMAGED)
+                if self._entered == len(self._trees):
+                    raise StopIteration
+                self.enter_next_tree()
+                continue
             if not read_record(self._file, cython.address(self._run), self._slot, cython.address(record)):
                 self._left = DAMAGED
-                break
+                continue
             for _line in range(self._share):
                 prefetch(base + self._ahead)
                 self._ahead += 64
             self._slot += 1
             self._left -= 1
+            self._passed += 1
             fits: cython.bint = record.key_size == size if self._exact else record.key_size >= size
             if not fits or (size and memcmp(base + record.key, PyBytes_AS_STRING(self._prefix), size)):
                 if self._together:
@@ -240,7 +264,5 @@ class Cursor:
                 continue
             key = copy_out(base + record.key, record.key_size) if self._keys else None
             value = copy_out(base + record.value, record.value_size) if self._values else None
-            self._tree.vouch(True)
+            tree.vouch(True)
             return value if key is None else key if value is None else new_pair(key, value)
-        self._tree.vouch(self._left != DAMAGED)
-        raise StopIteration

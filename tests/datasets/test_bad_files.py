@@ -52,6 +52,8 @@ def test_a_file_that_is_no_readable_lmdb(tmp_path, change, cause):
 def test_paths_that_lead_to_no_file(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent.*does not exist"):
         LMDBDataset(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match=r"glob\.glob"):
+        LMDBDataset(tmp_path / "*.lmdb")
     with pytest.raises(FileNotFoundError, match=r"no data\.mdb"):
         LMDBDataset(tmp_path)
     assert list(tmp_path.iterdir()) == []

@@ -265,7 +265,7 @@ def test_as_array(tmp_path, dtype, shape):
 def test_as_array_checks_every_size_and_its_arguments(tmp_path):
     good = make(tmp_path / "good", numbered(5000, size=8))
     bad = make(tmp_path / "bad", [*numbered(5000, size=8), (b"00004321", bytes(9))])
-    with pytest.raises(ValueError, match=r"8 bytes.*position 9321 \(key b'00004321' in .*bad.* has 9"):
+    with pytest.raises(ValueError, match=r"8 bytes.*position 9321 \(the record b'00004321' of .*bad.* has 9"):
         LMDBDataset([good, bad]).as_array("int32", 2)
     dataset = LMDBDataset(good)
     assert dataset.as_array("int16").shape == (4,)

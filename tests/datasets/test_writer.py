@@ -90,18 +90,22 @@ def write_and_wait(pipe, path):
         pipe.send("halfway")
         pipe.recv()
 
-    write_lmdb(path, records())
+    with pytest.raises(shmrt.PathExistsError):
+        write_lmdb(path, records())
 
 
-def test_a_killed_writer_publishes_nothing_and_the_next_takes_over(tmp_path):
+def test_a_killed_writer_leaves_nothing(tmp_path):
     with Child(write_and_wait, tmp_path, talks=True) as writer:
         writer.receive()
-        with pytest.raises(shmrt.DatasetLockError, match="another process is writing"):
-            write_lmdb(tmp_path, numbered(3))
-    with pytest.raises(FileNotFoundError):
-        LMDBDataset(tmp_path)
-    write_lmdb(tmp_path, numbered(3))
-    assert os.listdir(tmp_path) == ["data.mdb"]
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_slow_writer_does_not_replace_what_another_has_finished(tmp_path):
+    with Child(write_and_wait, tmp_path, talks=True) as writer:
+        writer.receive()
+        write_lmdb(tmp_path, numbered(3))
+        writer.send()
+        writer.result()
     assert read_with_cursor(tmp_path) == numbered(3)
 
 
@@ -114,15 +118,16 @@ def test_a_writer_killed_at_any_step_leaves_the_old_records_or_the_new(tmp_path)
         assert read_with_cursor(tmp_path) in ([new] if finished else [old, new])
 
 
-def write_past_the_limit(path):
+def write_past_the_limit(path, limit):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-    with pytest.raises(shmrt.PathAccessError, match="cannot write"):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    with pytest.raises(shmrt.PathAccessError, match=r"cannot write .*db/data\.mdb"):
         write_lmdb(path, numbered(100, size=100_000))
 
 
-def test_a_full_disk_leaves_nothing(tmp_path):
-    in_child(write_past_the_limit, tmp_path / "db")
+@pytest.mark.parametrize("limit", [0, 1 << 20])
+def test_a_full_disk_leaves_nothing(tmp_path, limit):
+    in_child(write_past_the_limit, tmp_path / "db", limit)
     assert list(tmp_path.iterdir()) == []
 
 
