@@ -1,7 +1,6 @@
 """Finds and opens LMDB data files."""
 
 import contextlib
-import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -12,11 +11,9 @@ from shmrt.errors import (
     CorruptDataError,
     InvalidArgumentError,
     InvalidTypeError,
-    PathAccessError,
     PathNotFoundError,
-    ShmrtError,
 )
-from shmrt.memory.limits import refusal
+from shmrt.paths import naming
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 SHARD_SUFFIXES = (".lmdb", ".aselmdb", ".mdb")
@@ -57,22 +54,6 @@ def _data_files_at(path: str) -> list[str]:
     if not found:
         raise PathNotFoundError(f"{path!r} is a directory with no data.mdb and no LMDB files or directories in it.")
     return found
-
-
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Turn a bare `OSError` into one of ours, which names `path`."""
-    try:
-        yield
-    except ShmrtError:
-        raise
-    except (FileNotFoundError, NotADirectoryError):
-        hint = " For a pattern, pass sorted(glob.glob(pattern))." if "*" in path else ""
-        raise PathNotFoundError(f"{path!r} does not exist.{hint}") from None
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENOMEM):
-            raise refusal(error.errno, f"open {path!r}") from None
-        raise PathAccessError(error.errno, f"cannot use {path!r}: {error.strerror}.") from None
 
 
 @contextlib.contextmanager

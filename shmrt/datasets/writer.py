@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shmrt.datasets.chunks import sorted_chunks
-from shmrt.datasets.files import AnyPath, absolute_paths, naming
+from shmrt.datasets.files import AnyPath, absolute_paths
 from shmrt.datasets.pins import lock_path
 from shmrt.errors import DuplicateKeyError, InvalidTypeError, PathAccessError, PathExistsError
-from shmrt.table.files import replacing
+from shmrt.paths import naming, replacing
 
 
 def write_lmdb(
@@ -46,13 +46,13 @@ def _draft(target: str, overwrite: bool) -> Iterator[str]:
 
     require_vacancy()
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as publish:
-        with naming(target):
+        with naming(target, "write"):
             for missing in _missing_folders(os.path.dirname(target)):
                 os.makedirs(missing, exist_ok=True)
                 undo.callback(_remove_if_empty, missing)
             file = publish.enter_context(replacing(target))
         yield f"/proc/self/fd/{file.fileno()}"
-        with naming(target):
+        with naming(target, "write"):
             os.fsync(file.fileno())
             require_vacancy()  # another writer may have finished meanwhile
             with contextlib.suppress(FileNotFoundError):

@@ -13,9 +13,10 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self
 
 from shmrt.errors import CorruptDataError, InvalidArgumentError, PathNotFoundError
+from shmrt.paths import replacing
 from shmrt.ray.receipts import Receipt, load_tokens, tokens_file
 from shmrt.ray.routing import as_batch, gather, route
-from shmrt.table.files import Path, SavedTable, replacing
+from shmrt.table.files import Path, SavedTable
 from shmrt.table.schema import codecs
 
 FORMAT, VERSION = "shmrt.ShardedTable", 1

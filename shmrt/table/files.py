@@ -8,9 +8,6 @@
 Both directions stream. A file gets its name only once it is whole and on disk.
 """
 
-import errno
-import fcntl
-import glob
 import json
 import math
 import os
@@ -18,14 +15,15 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from shmrt.errors import CorruptDataError, InvalidArgumentError, MissingExtraError, PathNotFoundError
+from shmrt.errors import CorruptDataError, MissingExtraError, PathNotFoundError
 from shmrt.memory.header import pack, unpack
+from shmrt.paths import replacing
 from shmrt.table.columns import Column
 from shmrt.table.schema import UNSET, Items, codecs, make_spec
 from shmrt.tensor.dtypes import Array, DType, Shape, is_plain
@@ -72,51 +70,6 @@ def write(path: Path, spec: dict[str, Any], batches: Iterable[tuple[Column, Any]
                     )
                     spool.seek(0)
                     shutil.copyfileobj(spool, member, 1 << 20)
-
-
-def _remove_stranded_drafts(folder: str) -> None:
-    """A draft needs a name to be renamed, so a saver killed at its last step leaves one. A live saver's is locked."""
-    for draft in glob.glob(os.path.join(glob.escape(folder), f".shmrt-{'[0-9a-f]' * 16}.tmp")):
-        with suppress(OSError), open(draft, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.unlink(draft)
-
-
-@contextmanager
-def replacing(path: str) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` if the block ends well."""
-    folder, name = os.path.split(path)
-    if not os.path.isdir(folder):
-        raise PathNotFoundError(f"cannot save to {path!r}: the folder {folder!r} does not exist. Create it first.")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise InvalidArgumentError(f"cannot save to {path!r}, which is not a regular file. Give the path of a file.")
-    _remove_stranded_drafts(folder)
-    spare = f".shmrt-{os.urandom(8).hex()}.tmp"
-    with ExitStack() as stack:
-        directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, directory)
-        try:
-            fd, is_named = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), False
-        except OSError as error:
-            if error.errno != errno.EOPNOTSUPP:  # as on NFS
-                raise
-            fd, is_named = os.open(spare, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=directory), True
-        try:
-            with open(fd, "wb") as file:
-                with suppress(OSError):  # where there are no locks, nobody can take one to remove it either
-                    fcntl.flock(fd, fcntl.LOCK_EX)
-                with suppress(FileNotFoundError):
-                    os.fchmod(fd, os.stat(path).st_mode & 0o777)
-                yield file
-                file.flush()
-                os.fsync(fd)
-                if not is_named:
-                    os.link(f"/proc/self/fd/{fd}", spare, dst_dir_fd=directory)
-                os.rename(spare, name, src_dir_fd=directory, dst_dir_fd=directory)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(spare, dir_fd=directory)
-        os.fsync(directory)
 
 
 class SavedTable:
