@@ -65,7 +65,8 @@ class BatchMaker:
         self._worker_init_fn, self._single = worker_init_fn, single
         self._reads_batches = not single and bool(getattr(dataset, "__getitems__", None))
         is_plain = type(dataset) in (list, tuple, range) or is_one_of(dataset, *_PLAIN_DATASETS)
-        self._needs_seeding = seeded and not (is_plain and transform is None and collate_fn is None)
+        self.runs_users_code = not (is_plain and transform is None and collate_fn is None)
+        self._needs_seeding = seeded and self.runs_users_code
 
     def find_generators(self) -> None:
         """Call in the process that will make batches, before the first."""

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -63,37 +63,25 @@ class Collator:
 
     def column(self, items: Sequence[Any], path: str) -> Any:
         """Collate one field of every sample; `path` names it in errors."""
-        first, kinds = items[0], set(map(type, items))
-        all_are = partial(issubclass, type(first)) if len(kinds) == 1 else partial(_all_are, kinds)
-        if all_are(np.ndarray):
-            return self._arrays(items, path)
-        if all_are(_NUMBERS):
-            numbers = _numbers(items, kinds)
-            return self._like_numbers(numbers) if isinstance(first, int | float | complex) else numbers
-        if pytorch.is_tensor(first) and all_are(pytorch.torch().Tensor):
-            return self._tensors(items, path)
-        if all_are(Mapping):
-            _require_equal([item.keys() for item in items], path, "keys")
-            return {key: self.column([item[key] for item in items], f"{path}[{key!r}]") for key in first}
-        if all_are(list):
-            kinds = set(map(type, chain.from_iterable(items)))
-            if _all_are(kinds, _NUMBERS):
-                return self._number_lists(items, kinds, path)
-            return self._fields(items, path) if len(set(map(len, items))) == 1 else list(items)
-        if all_are(tuple):
-            _require_equal(list(map(len, items)), path, "lengths")
-            return getattr(type(first), "_make", tuple)(self._fields(items, path))
-        if all_are(VariableLength):
-            return RaggedTensor.from_rows(item.values for item in items)
-        if all_are(RaggedTensor):
-            return RaggedTensor.from_rows(items)
-        if all_are(SparseTensor):
-            return _sparse(items, path)
-        if "scipy.sparse" in sys.modules and all(map(sys.modules["scipy.sparse"].issparse, items)):
-            return _sparse([SparseTensor.from_scipy(item) for item in items], path)
-        if len(kinds) == 1 and dataclasses.is_dataclass(first):
-            return self._dataclasses(items, path)
-        return list(items)
+        return _rule_for(*set(map(type, items)))(self, items, path)
+
+    def _scalars(self, items: Sequence[Any], path: str) -> Any:
+        numbers = _numbers(items, set(map(type, items)))
+        return self._like_numbers(numbers) if isinstance(items[0], int | float | complex) else numbers
+
+    def _mappings(self, items: Sequence[Any], path: str) -> dict[Any, Any]:
+        _require_equal([item.keys() for item in items], path, "keys")
+        return {key: self.column([item[key] for item in items], f"{path}[{key!r}]") for key in items[0]}
+
+    def _lists(self, items: Sequence[Any], path: str) -> Any:
+        kinds = set(map(type, chain.from_iterable(items)))
+        if _all_are(kinds, _NUMBERS):
+            return self._number_lists(items, kinds, path)
+        return self._fields(items, path) if len(set(map(len, items))) == 1 else list(items)
+
+    def _tuples(self, items: Sequence[Any], path: str) -> Any:
+        _require_equal(list(map(len, items)), path, "lengths")
+        return getattr(type(items[0]), "_make", tuple)(self._fields(items, path))
 
     def _fields(self, items: Sequence[Any], path: str) -> list[Any]:
         return [self.column(field, f"{path}[{number}]") for number, field in enumerate(zip(*items, strict=True))]
@@ -120,8 +108,8 @@ class Collator:
     def _arrays(self, items: Sequence[Any], path: str) -> Any:
         if "numpy.ma" in sys.modules and isinstance(items[0], np.ma.MaskedArray):  # slow to import in each worker
             return np.ma.stack(items)
-        shapes, dtypes = set(map(_shape, items)), set(map(_dtype, items))
-        dtype = items[0].dtype if len(dtypes) == 1 else _widest(dtypes, path)
+        shapes, dtypes = set(map(_shape, items)), list(map(_dtype, items))  # a dtype is slow to hash
+        dtype = dtypes[0] if dtypes.count(dtypes[0]) == len(items) else _widest(set(dtypes), path)
         if len(shapes) > 1:
             return self._uneven(items, shapes, dtype, False, path)
         return self.stack_arrays(items, dtype, False)
@@ -202,6 +190,29 @@ class Collator:
         return pytorch.from_array(array) if tensor else array
 
 
+@lru_cache(maxsize=256)
+def _rule_for(*kinds: type) -> Callable[[Collator, Any, str], Any]:
+    """How to collate a field whose values have these types."""
+    torch, scipy = sys.modules.get("torch"), sys.modules.get("scipy.sparse")
+    rules: list[tuple[Any, Callable[[Collator, Any, str], Any]]] = [
+        (np.ndarray, Collator._arrays),
+        (_NUMBERS, Collator._scalars),
+        (torch.Tensor if torch else (), Collator._tensors),
+        (Mapping, Collator._mappings),
+        (list, Collator._lists),
+        (tuple, Collator._tuples),
+        (VariableLength, lambda _, items, path: RaggedTensor.from_rows(item.values for item in items)),
+        (RaggedTensor, lambda _, items, path: RaggedTensor.from_rows(items)),
+        (SparseTensor, lambda _, items, path: _sparse(items, path)),
+        (
+            (scipy.sparray, scipy.spmatrix) if scipy else (),
+            lambda _, items, path: _sparse(list(map(SparseTensor.from_scipy, items)), path),
+        ),
+        (kinds[0] if len(kinds) == 1 and dataclasses.is_dataclass(kinds[0]) else (), Collator._dataclasses),
+    ]
+    return next((rule for classes, rule in rules if _all_are(kinds, classes)), lambda _, items, path: list(items))
+
+
 def _holds_tensor(sample: Any) -> bool:
     if type(sample) in (int, float, str, bytes, np.ndarray, VariableLength):
         return False
@@ -215,7 +226,7 @@ def _holds_tensor(sample: Any) -> bool:
     return is_record and any(_holds_tensor(getattr(sample, field.name)) for field in dataclasses.fields(sample))
 
 
-def _all_are(kinds: set[type], classes: Any) -> bool:
+def _all_are(kinds: Iterable[type], classes: Any) -> bool:
     return all(issubclass(kind, classes) for kind in kinds)
 
 
@@ -252,9 +263,9 @@ def _sparse(items: Sequence[SparseTensor], path: str) -> SparseTensor:
 
 
 def _require_equal(found: list[Any], path: str, what: str) -> None:
-    for other in found:
-        if other != found[0]:
-            one, two = (x if isinstance(x, int) else list(x) for x in (found[0], other))
-            raise InvalidArgumentError(
-                f"{path} has different {what} in two samples, {one} and {two}: make them alike, or pass a collate_fn."
-            )
+    if found.count(found[0]) < len(found):
+        other = next(other for other in found if other != found[0])
+        one, two = (x if isinstance(x, int) else list(x) for x in (found[0], other))
+        raise InvalidArgumentError(
+            f"{path} has different {what} in two samples, {one} and {two}: make them alike, or pass a collate_fn."
+        )

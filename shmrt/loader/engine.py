@@ -20,15 +20,17 @@ if TYPE_CHECKING:
 # What a pass's `finish` returns for a result that is no batch.
 OMIT, STOP = object(), object()
 
-# A pass that begins in this process moves to workers when two stretches in a row, of this many steps, read the disk.
+# A pass that begins in this process moves to workers when two stretches in a row, of this many steps, are slow:
+# they read the disk, or collating them takes longer than this.
 _PROBE_STEPS = 8
+_SLOW_SECONDS = 0.004
 
 
 class Engine:
     """What a loader keeps between passes: its settings, its idle workers and its figures.
 
     Each pass under way has a pool to itself, so that passes may overlap. With `start_inline`, each pass runs in this
-    process until it finds itself waiting for the disk. With `persistent=None`, workers serve another pass only if the
+    process until it finds that slow. With `persistent=None`, workers serve another pass only if the
     maker's likeness has stayed the same.
     """
 
@@ -59,6 +61,9 @@ class Engine:
 
         forked = self._context.get_start_method() == "fork"
         likeness = Likeness(self.maker.given, forked) if self._persistent is None else None
+        if likeness is not None and not likeness.is_complete:  # it would fail again, and that takes time
+            self.dismiss_idle_workers()
+            self._persistent, likeness = False, None
         while self._idle:
             pool = self._idle.pop()
             # A forked child needs workers of its own.
@@ -72,8 +77,8 @@ class Engine:
     def return_pool(self, pool: "WorkerPool", reusable: bool) -> None:
         if not pool.is_usable:
             return
-        likeness = self._pools[pool]  # a replacement was copied later, and may differ from it
-        persists = self._persistent if likeness is None else likeness.is_complete and not pool.restarts
+        # A replacement was copied later than the pool's likeness, and may differ from it.
+        persists = not pool.restarts if self._persistent is None else self._persistent
         if reusable and persists and not self._idle:
             pool.next_round()
             self._idle.append(pool)
@@ -146,7 +151,7 @@ class Pass:
         self._interrupted = False
         self._yielded_at = 0.0
         self._until_probe = _PROBE_STEPS if engine.workers and engine.start_inline else -1
-        self._disk_reads = (_disk_reads(),) * 2  # at the last two probes
+        self._probed, self._was_slow = (_disk_reads(), engine.waiting_seconds), False
         engine.workers_in_use = 0
         if engine.workers and not engine.start_inline:
             self._start_workers()
@@ -207,17 +212,20 @@ class Pass:
         step, listed = next(self._requests)
         self._until_probe -= 1
         if not self._until_probe:
-            self._probe_disk()
+            self._probe()
         try:
             return step, self._engine.maker.make(self._plan, step, listed)
         except Exception as error:
             return step, Raised(error)
 
-    def _probe_disk(self) -> None:
-        first, second, third = *self._disk_reads, _disk_reads()
-        self._disk_reads, self._until_probe = (second, third), _PROBE_STEPS
-        if first < second < third:
+    def _probe(self) -> None:
+        (reads, waited), engine = self._probed, self._engine
+        self._probed, self._until_probe = (_disk_reads(), engine.waiting_seconds), _PROBE_STEPS
+        # Workers do not speed up a gather, which is a plain copy.
+        is_slow = self._probed[0] > reads or (engine.maker.gather is None and self._probed[1] > waited + _SLOW_SECONDS)
+        if is_slow and self._was_slow:
             self._start_workers()
+        self._was_slow = is_slow
 
     def _start_workers(self) -> None:
         engine = self._engine

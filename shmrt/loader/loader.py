@@ -136,7 +136,6 @@ class Loader:
         gather = None
         if transform is None and collate_fn is None and not single and ArrayGather.suits(dataset):
             gather = ThreadedGather(dataset, usable_cores()) if num_workers is None else ArrayGather(dataset)
-        is_cheap = gather is not None and gather.row_bytes * self._batching.batch_size <= _INLINE_BYTES
         maker = BatchMaker(
             dataset,
             transform=transform,
@@ -146,6 +145,9 @@ class Loader:
             worker_init_fn=worker_init_fn,
             single=single,
             skip=check_on_error(on_error) == "skip",
+        )
+        is_cheap = not maker.runs_users_code and (
+            gather is None or gather.row_bytes * self._batching.batch_size <= _INLINE_BYTES
         )
         self._engine = Engine(
             maker,

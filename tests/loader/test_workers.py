@@ -324,7 +324,7 @@ def test_the_default_worker_count_follows_the_cores_and_the_work():
 
     assert in_child(on_one_core) == Loader(Numbers(1)).num_workers == 1
     assert Loader(Numbers(99)).num_workers == default_workers()
-    assert Loader(np.zeros((99, 8))).num_workers == 0
+    assert Loader(np.zeros((99, 8))).num_workers == Loader([(1, 2)] * 99).num_workers == 0
     with multiprocessing.get_context("fork").Pool(1) as daemons:
         assert daemons.apply(load_by_default) == [0, 1, 2]
 
@@ -339,6 +339,13 @@ def test_gathering_moves_to_workers_once_it_waits_for_the_disk(monkeypatch):
         assert loader.num_workers == 0
         assert flat(loader) == flat(Loader(np.arange(500), 5, True, 0, 0))
         assert len(loader.stats()["worker_pids"]) == loader.num_workers > 0
+
+
+def test_a_list_moves_to_workers_once_it_is_slow_to_collate(monkeypatch):
+    monkeypatch.setattr("shmrt.loader.engine._SLOW_SECONDS", 0)
+    with Loader(list(range(500)), 5) as loader:
+        assert flat(loader) == list(range(500))
+        assert loader.num_workers > 0
 
 
 def test_large_batches_are_gathered_by_threads_here_and_in_a_forked_child():
