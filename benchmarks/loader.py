@@ -4,11 +4,13 @@ import collections
 import contextlib
 import io
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import lmdb
 import numpy as np
@@ -262,7 +264,7 @@ def jpeg():
     with database(jpegs(count)) as path:
         dataset = Photographs(path, count)
         makers = {
-            OURS: lambda: shmrt.Loader(dataset, BATCH, shuffle=True, num_workers=WORKERS),
+            OURS: lambda: shmrt.Loader(dataset, BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True),
             "DataLoader": lambda: data_loader(dataset, WORKERS),
             "Grain, processes": lambda: Restarted(lambda: grain_batches(dataset, processes=True)),
             "Grain, threads": lambda: Restarted(lambda: grain_batches(dataset, processes=False)),
@@ -305,6 +307,95 @@ def other_shapes():
             for name, make in ((OURS, adapter), ("DataLoader", data_loader))
         }
         yield race(work, len(dataset), makers, rounds=3)
+
+
+class PlainLoop:
+    """What people write with no loader: shuffle, index and stack."""
+
+    def __init__(self, dataset, size):
+        self.dataset, self.size = dataset, size
+
+    def __iter__(self):
+        order, dataset = np.random.permutation(len(self.dataset)), self.dataset
+        for start in range(0, len(order), self.size):
+            indices = order[start : start + self.size]
+            if isinstance(dataset, np.ndarray):
+                yield dataset[indices]
+            else:
+                yield [np.array(field) for field in zip(*map(dataset.__getitem__, indices.tolist()), strict=True)]
+
+
+class Doubled:
+    """A dataset of the user's own, whose samples cost next to nothing."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] * 2, index
+
+
+class Repeated:
+    def __init__(self, loader, epochs):
+        self.loader, self.epochs = loader, epochs
+
+    def __iter__(self):
+        for _ in range(self.epochs):
+            yield from self.loader
+
+
+@case
+def defaults():
+    """`Loader` as it comes, on inputs that it was not tuned for."""
+    import torch  # noqa: F401
+
+    rows = np.random.default_rng(0).random((2_000_000, 16), np.float32)
+    pairs, captions = [(row, 1) for row in rows[:100_000]], [(row, f"caption {row[0]}") for row in rows[:100_000]]
+    for work, dataset, size, epochs, options in (
+        ("An array of 2M rows", rows, BATCH, 1, {}),
+        ("An array, in batches of 2", rows[:50_000], 2, 1, {}),
+        ("An array, in epochs of 4 batches", rows[:256], BATCH, 500, {}),
+        ("A list of (array, label)", pairs, BATCH, 1, {}),
+        ("A list of (array, text)", captions, BATCH, 1, {}),
+        ("A list, in epochs of 64 batches", pairs[:4096], BATCH, 10, {}),
+        ("A cheap dataset class", Doubled(rows[:100_000]), BATCH, 1, {}),
+        ("The same on 8 workers", Doubled(rows[:100_000]), BATCH, 1, {"num_workers": 8}),
+        ("The same in epochs of 4 batches", Doubled(rows[:256]), BATCH, 100, {}),
+        ("The same in batches of 2", Doubled(rows[:10_000]), 2, 1, {}),
+        ("The same in batches of 2, no workers", Doubled(rows[:10_000]), 2, 1, {"num_workers": 0}),
+    ):
+        loaders = {
+            OURS: partial(shmrt.Loader, dataset, size, shuffle=True, **options),
+            "a plain loop": partial(PlainLoop, dataset, size),
+        }
+        if len(dataset) < 10**6:
+            loaders["DataLoader, no workers"] = partial(data_loader, dataset, 0, batch_size=size)
+        makers = {name: lambda make=make, epochs=epochs: Repeated(make(), epochs) for name, make in loaders.items()}
+        yield race(work, len(dataset) * epochs, makers, rounds=3)
+
+
+def tf_batches(path, count):
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    import tensorflow as tf
+
+    return tf.data.Dataset.load(path).shuffle(count).batch(BATCH).prefetch(2)
+
+
+@case
+def snapshot():
+    for label, count, size in (("64 B", 20_000, 64), ("147 KiB", 1280, 224 * 224 * 3)):
+        with tempfile.TemporaryDirectory() as folder:
+            records = (np.frombuffer(record, np.uint8) for record in random_records(count, size))
+            shmrt.snapshot.write(folder, ((record, np.int64(1)) for record in records))
+            makers = {
+                OURS: lambda: shmrt.Loader(shmrt.snapshot.read(folder), BATCH, shuffle=True),
+                "a plain loop": lambda: PlainLoop(shmrt.snapshot.read(folder), BATCH),
+                "tf.data": partial(tf_batches, folder, count),
+            }
+            yield race(f"Shuffled batches of {label} elements from a snapshot", count, makers, rounds=3)
 
 
 @case

@@ -2,9 +2,13 @@
 
 import math
 import os
+import threading
 import weakref
 from collections import deque
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -19,7 +23,7 @@ if TYPE_CHECKING:
     from shmrt.loader.worker import Desk
 
 _BYTES_PER_THREAD = 2**20  # less is copied before a thread has woken
-_HEAD_START_BYTES = 2**20  # the caller's extra share, so that it finishes last and need not be woken in turn
+_HEAD_START_BYTES = 2**19  # the caller's extra share, so that it finishes last and need not be woken in turn
 _MOST_THREADS = 4  # enough to use up the memory's bandwidth
 
 
@@ -84,28 +88,36 @@ class ThreadedGather(ArrayGather):
     def __init__(self, source: Any, cores: int) -> None:
         super().__init__(source)
         self._threads = min(cores, _MOST_THREADS)
-        self._helpers: dict[int, Any] = {}  # by process, since threads do not survive a fork
+        self._jobs: dict[int, SimpleQueue[Any]] = {}  # by process, since threads do not survive a fork
         self._spare: deque[Array] = deque(maxlen=2)  # the memory of batches that have been dropped
 
     def read(self, indices: Any) -> Any:
         if (shares := min(self._threads, len(indices) * self.row_bytes // _BYTES_PER_THREAD, len(indices))) < 2:
             return self._rows(indices, None)
-        if os.getpid() not in self._helpers:
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._helpers = {os.getpid(): ThreadPoolExecutor(self._threads - 1, "shmrt-gather")}
         out = self._allocate(len(indices))
         lead = min(_HEAD_START_BYTES // self.row_bytes, len(indices) - shares)
         bounds = [0, *(lead + (len(indices) - lead) * share // shares for share in range(1, shares + 1))]
         own, *others = ((indices[start:stop], out[start:stop]) for start, stop in pairwise(bounds))
-        helped = [self._helpers[os.getpid()].submit(self._rows, *share) for share in others]
+        jobs, outcomes = self._helpers(), SimpleQueue[Exception | None]()
+        for share in others:
+            jobs.put([partial(self._rows, *share), outcomes])
         self._rows(*own)
-        for future, share in zip(helped, others, strict=True):
-            if future.cancel():  # every other core is busy
-                self._rows(*share)
-            else:
-                future.result()
+        with suppress(Empty):
+            while True:  # every other core is busy
+                _run(jobs.get_nowait())
+        for _ in others:
+            if (error := outcomes.get()) is not None:
+                raise error
         return out
+
+    def _helpers(self) -> SimpleQueue[Any]:
+        """The queue of this process's threads. An executor's futures would add a tenth to each batch."""
+        if (jobs := self._jobs.get(os.getpid())) is None:
+            self._jobs = {os.getpid(): (jobs := SimpleQueue())}
+            for _ in range(self._threads - 1):
+                threading.Thread(target=_help, args=[jobs], name="shmrt-gather", daemon=True).start()
+                weakref.finalize(self, jobs.put, None).atexit = False
+        return jobs
 
     def _allocate(self, rows: int) -> Array:
         """Reuses memory that malloc might hand back to the kernel, which then has to clear it for the next batch."""
@@ -121,4 +133,19 @@ class ThreadedGather(ArrayGather):
         return batch.reshape(rows, *self._shape)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_helpers": {}, "_spare": deque(maxlen=self._spare.maxlen)}
+        return {**vars(self), "_jobs": {}, "_spare": deque(maxlen=self._spare.maxlen)}
+
+
+def _help(jobs: SimpleQueue[Any]) -> None:
+    while (job := jobs.get()) is not None:
+        _run(job)
+
+
+def _run(job: list[Any]) -> None:
+    outcomes = job.pop()
+    try:
+        job.pop()()  # popped, so that an idle thread keeps neither the batch nor the loader
+    except Exception as error:
+        outcomes.put(error)
+    else:
+        outcomes.put(None)

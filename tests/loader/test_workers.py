@@ -367,6 +367,17 @@ def test_large_batches_are_gathered_by_threads_here_and_in_a_forked_child():
         list(Loader(rows, 4, sampler=[0, 1, 2, 12]))
 
 
+def test_the_gathering_threads_end_with_their_loader():
+    before = set(threading.enumerate())
+    loader = Loader(np.zeros((4, 2**20), np.uint8), 4)
+    list(loader)
+    threads = set(threading.enumerate()) - before
+    del loader
+    for thread in threads:
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("slow", ["loader", "consumer"])
 def test_stats_name_the_bottleneck(workers, slow):
