@@ -190,8 +190,9 @@ def pytorch_dataset():
     with database(random_records(count, 3072)) as path:
         dataset, work = LabelledTensors(path, count), "An unchanged PyTorch dataset of 3 KiB records"
         peer = {"DataLoader": lambda: data_loader(dataset, WORKERS)}
-        ours = {OURS: lambda: shmrt.Loader(dataset, BATCH, shuffle=True, num_workers=WORKERS)}
-        yield race(f"{work}, 2 workers each", count, ours | peer, 4)
+        ours = partial(shmrt.Loader, dataset, BATCH, shuffle=True, num_workers=WORKERS)
+        yield race(f"{work}, 2 workers each", count, {OURS: partial(ours, persistent_workers=True)} | peer, 4)
+        yield race("The same, with only the peer's workers told to persist", count, {OURS: ours} | peer, 4)
         yield race(
             "The same through shmrt.torch.DataLoader", count, {OURS: lambda: adapter(dataset, WORKERS)} | peer, 4
         )
