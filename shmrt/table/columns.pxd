@@ -7,6 +7,7 @@ from shmrt.table.numbers cimport Scalar
 
 
 @cython.final
+@cython.no_gc
 cdef class Column:
     cdef Items items
     cdef readonly size_t count

@@ -44,6 +44,7 @@ SMALL_ARRAY = cython.declare(cython.Py_ssize_t, 4096)  # items; past this, NumPy
 _MAX_RANK = cython.declare(cython.Py_ssize_t, MAX_RANK)
 
 
+@cython.no_gc  # it refers only to arrays of numbers
 @cython.freelist(8)
 @cython.cclass
 class Column:
