@@ -17,7 +17,6 @@ from shmrt.errors import (
     InvalidArgumentError,
     InvalidTypeError,
     MissingKeyError,
-    ResourceClosedError,
 )
 from shmrt.table.schema import UNSET
 
@@ -201,9 +200,7 @@ class TableCore:
     @cython.cfunc
     def reader(self) -> Store:
         if self._store is None:
-            raise ResourceClosedError(
-                f"this handle of {self._segment.header.label} is closed. Attach again to go on using it."
-            )
+            self._check()  # raises
         return self._store
 
     @cython.cfunc

@@ -173,28 +173,28 @@ class DenseHashTable(TableCore, Resource, WritableTable):
         widths = [128 if codec.text else codec.width for codec in (self._keys, self._values) if codec is not None]
         return max(BATCH_BYTES // sum(widths), 1)
 
-    def _scan(self, view: View, room: int, budget: int, cursor: int = 0) -> Iterator[tuple[Column, Column | None]]:
+    def _scan(
+        self, view: View, room: int, budget: int, *, most: int = 0, cursor: int = 0, with_values: bool = True
+    ) -> Iterator[tuple[Column, Column | None]]:
+        """Batches of up to `room` entries, which grows to `most`, or of about `budget` bytes of text."""
         while cursor < view.group_count:
             keys = self._keys.blank((room,))
-            values = None if self._values is None else self._values.blank((room,))
+            values = self._values.blank((room,)) if with_values and self._values is not None else None
             start, cursor = cursor, view.scan(cursor, keys, values, budget)
             if cursor == start:  # the entries of one group come together
                 room *= 2
             else:
                 yield keys, values
+                room = max(room, min(4 * room, most))
 
     def _arrays(self, keys: Column, values: Column | None) -> tuple[Array, Any]:
         return self._keys.to_array(keys), None if values is None else self._values.to_array(values)
 
     def _entries(self, *, with_values: bool, cursor: int = 0) -> Iterator[tuple[list[Any], list[Any]]]:
         """Lists of keys and values, as the mapping interface gives them. They start short, for those who want one."""
-        view, room = self._parts()[1].current(), 8
-        while cursor < view.group_count:
-            keys = self._keys.blank((room,))
-            values = self._values.blank((room,)) if with_values and self._values is not None else None
-            start, cursor = cursor, view.scan(cursor, keys, values, BATCH_BYTES // 4)
-            room = 2 * room if cursor == start else max(min(4 * room, 4096, self._batch_size()), room)
-            key_array, value_array = self._arrays(keys, values)
+        view, most = self._parts()[1].current(), min(4096, self._batch_size())
+        for columns in self._scan(view, 8, BATCH_BYTES // 4, most=most, cursor=cursor, with_values=with_values):
+            key_array, value_array = self._arrays(*columns)
             key_list = list(map(_as_tuple, key_array.tolist())) if self.key_shape else key_array.tolist()
             if value_array is None:
                 yield key_list, [None] * len(key_list)
