@@ -186,7 +186,7 @@ def save(name: str, file: Path, container: str, wants_json: bool) -> None:
 @click.option("--samples", type=click.IntRange(0, 10_000), default=3, show_default=True, help="How many to show.")
 @_json
 def inspect(path: Path, db: str | None, samples: int, wants_json: bool) -> None:
-    """Describe an LMDB or a TensorFlow dataset snapshot."""
+    """Describe an LMDB, a TensorFlow dataset snapshot or a saved table."""
     from shmrt.cli import inspection
 
     report(inspection.describe(path, db, samples), wants_json=wants_json, show=inspection.show)

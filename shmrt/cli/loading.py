@@ -11,7 +11,7 @@ import shmrt
 from shmrt.cli import naming, output, parquet, tables, vocabulary
 from shmrt.errors import InvalidArgumentError, ResourceExistsError, ResourceMismatchError
 
-_SAVED_TABLE, _PARQUET = b"PK\x03\x04", b"PAR1\x15"  # what such files start with
+_PARQUET = b"PAR1\x15"  # what such a file starts with
 _NOT_VOCABULARIES = (".csv", ".tsv", ".json", ".jsonl")
 
 
@@ -24,7 +24,7 @@ def load(name: str, container: str, file: Path, *, key: str | None, value: str |
             facts = _load_columns(name, container, *parquet.read_columns(file, key, value))
         elif (key, value) != (None, None):
             raise InvalidArgumentError(f"--key and --value name Parquet columns, and {str(file)!r} is no Parquet file.")
-        elif start.startswith(_SAVED_TABLE) or file.suffix == ".npz":
+        elif tables.is_saved_table(file, start):
             create = partial(shmrt.DenseHashTable.load, file)
             facts = _create_or_refill(name, container, create, lambda table: table.restore(file))
         elif file.suffix.lower() in _NOT_VOCABULARIES:

@@ -13,6 +13,10 @@ from shmrt.errors import InvalidArgumentError, MissingKeyError, ResourceMismatch
 from shmrt.tensor.dtypes import item_type
 
 
+def is_saved_table(file: Path, start: bytes) -> bool:
+    return start.startswith(b"PK\x03\x04") or file.suffix == ".npz"
+
+
 def open_table(name: str, container: str, *, readonly: bool) -> shmrt.DenseHashTable:
     try:
         found = shmrt.attach(name, container, readonly=readonly)

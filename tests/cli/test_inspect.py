@@ -2,9 +2,12 @@ import os
 import pickle
 from pathlib import Path
 
+import pytest
+
 import shmrt
 from shmrt.cli import inspection
 from shmrt.cli.output import as_json
+from shmrt.ray import saves
 from tests.cli.command import failure, run, run_json
 
 SNAPSHOTS = Path(__file__).parents[1] / "snapshot" / "from_tensorflow"
@@ -47,6 +50,30 @@ def test_every_snapshot_from_tensorflow(capsys):
 def test_databases_that_other_programs_wrote(shared_data):
     facts = inspection.describe(shared_data / "lmdb" / "mmocr_imgs.lmdb", None, 1)
     assert (facts["records"], facts["sample_count"], facts["layout"]) == (21, 10, "scene_text")
+
+
+@pytest.mark.parametrize("file", sorted(SNAPSHOTS.parents[1].glob("table/saved/*.npz")), ids=lambda file: file.stem)
+def test_saved_tables(file, capsys):
+    facts = inspection.describe(file, None, 2)
+    inspection.show(facts)
+    assert "saved table" in capsys.readouterr().out and as_json(facts)
+    with shmrt.DenseHashTable.load(file) as table:
+        assert (facts["entries"], len(facts["samples"])) == (len(table), min(len(table), 2))
+        assert all(sample["key"] in table for sample in facts["samples"])
+
+
+def test_a_sharded_tables_folder(tmp_path):
+    def write_files(files):
+        for number, file in enumerate(files):
+            with shmrt.DenseHashTable(str, "int32", default_value=-1, data={f"key {number}": number}) as table:
+                table.save(file)
+        return 2
+
+    saves.write(str(tmp_path), 2, write_files)
+    facts = run_json("inspect", tmp_path)
+    assert [facts[name] for name in ("shards", "entries", "values", "default_value")] == [2, 2, "int32", "-1"]
+    assert facts["samples"] == [{"key": "key 0", "preview": "0"}, {"key": "key 1", "preview": "1"}]
+    assert "is a saved table" in failure("inspect", tmp_path, "--db", "x")
 
 
 def test_neither(tmp_path):
