@@ -19,7 +19,7 @@ def load(name: str, container: str, file: Path, *, key: str | None, value: str |
     if not name:
         raise InvalidArgumentError("NAME cannot be empty.")
     with file.open("rb") as stream, output.progress("Loading"):
-        start, warnings = stream.peek(), []
+        start, warnings = stream.peek(), list[str]()
         if start.startswith(_PARQUET) or file.suffix == ".parquet":
             facts = _load_columns(name, container, *parquet.read_columns(file, key, value))
         elif (key, value) != (None, None):
@@ -32,8 +32,8 @@ def load(name: str, container: str, file: Path, *, key: str | None, value: str |
                 f"{str(file)!r} is not a saved table or Parquet. Convert it, or name it .txt if it is a vocabulary."
             )
         else:
-            tokens = vocabulary.read_tokens(stream.read(), encoding, str(file))
-            schema, warnings = {"key_dtype": str, "value_dtype": "int64"}, vocabulary.oddities(tokens)
+            tokens, warnings = vocabulary.read_tokens(stream.read(), encoding, str(file))
+            schema = {"key_dtype": str, "value_dtype": "int64"}
             facts = _load_columns(name, container, schema, tokens, np.arange(len(tokens)))
     return facts | {"warnings": warnings}
 

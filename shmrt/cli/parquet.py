@@ -3,8 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from shmrt.cli.repeats import first_repeat
 from shmrt.errors import CorruptDataError, DuplicateKeyError, InvalidArgumentError, InvalidTypeError
 from shmrt.extras import require
+from shmrt.table.convert import as_numbers
+from shmrt.tensor.dtypes import Array
 
 
 def read_columns(file: Path, key: str | None, value: str | None) -> tuple[dict[str, Any], Any, Any]:
@@ -27,8 +32,12 @@ def read_columns(file: Path, key: str | None, value: str | None) -> tuple[dict[s
         schema[f"{side}_dtype"], schema[f"{side}_shape"] = _item_form(arrow, column, where, is_key=side == "key")
         chosen.append(column)
     keys, values = chosen
-    if schema["key_shape"] or len(keys.unique()) < len(keys):  # Arrow cannot compare lists
-        _refuse_repeats(keys, str(file))
+    if repeat := first_repeat(_hashes(keys, schema["key_dtype"]), lambda row: repr(keys[row].as_py())):
+        row, first = repeat
+        raise DuplicateKeyError(
+            f"{str(file)!r}, row {row + 1}: the key {keys[row].as_py()!r:.80} repeats row {first + 1}. "
+            "Remove one of them."
+        )
     return schema, keys, values
 
 
@@ -60,10 +69,12 @@ def _item_form(arrow: Any, column: Any, where: str, *, is_key: bool) -> tuple[An
     raise InvalidTypeError(f"{where} holds {column.type}, but a table's {allowed}, lists of those, text or bytes.")
 
 
-def _refuse_repeats(keys: Any, file: str) -> None:
-    first_rows: dict[str, int] = {}
-    for row, key in enumerate((key for chunk in keys.chunks for key in chunk.to_pylist()), 1):
-        if (first := first_rows.setdefault(repr(key), row)) != row:
-            raise DuplicateKeyError(
-                f"{file!r}, row {row}: the key {key!r:.80} repeats row {first}. Remove one of them."
-            )
+def _hashes(keys: Any, dtype: Any) -> Array:
+    if not len(keys):
+        return np.zeros(0)
+    if dtype in (str, bytes):
+        return np.concatenate([chunk.indices for chunk in keys.dictionary_encode().chunks])
+    numbers = as_numbers(keys, dtype, "keys", only_integers=True).reshape(len(keys), -1)
+    if numbers.shape[1] == 1:
+        return numbers.ravel()
+    return numbers.astype(np.uint64) @ np.random.default_rng(0).integers(0, 2**64, numbers.shape[1], np.uint64)

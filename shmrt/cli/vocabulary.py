@@ -4,13 +4,14 @@ import re
 
 import numpy as np
 
+from shmrt.cli.repeats import first_repeat
 from shmrt.errors import CorruptDataError, DuplicateKeyError, InvalidArgumentError
 
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-def read_tokens(data: bytes, encoding: str, file: str) -> list[str]:
-    """Each line is a token exactly as written, even an empty one. Empty lines at the end are left out."""
+def read_tokens(data: bytes, encoding: str, file: str) -> tuple[list[str], list[str]]:
+    """The tokens, and warnings. Each line is a token exactly as written, but for empty lines at the end."""
     remedy = "Save it as UTF-8, or name its encoding, as in --encoding utf-16 or --encoding cp1252."
     try:
         text = _with_plain_line_ends(data.decode(encoding)).removeprefix(_BYTE_ORDER_MARK).rstrip("\n")
@@ -27,31 +28,24 @@ def read_tokens(data: bytes, encoding: str, file: str) -> list[str]:
     if not text:
         raise CorruptDataError(f"{file!r} is empty. A vocabulary has one token on each line.")
     tokens = text.split("\n")  # `splitlines` would also split at characters that are tokens in real vocabularies
-    _refuse_repeats(tokens, file)
-    return tokens
+    if repeat := first_repeat(np.fromiter(map(hash, tokens), np.int64, len(tokens)), tokens.__getitem__):
+        line, first = repeat
+        what = f"the token {tokens[line]!r:.80}" if tokens[line] else "an empty line"
+        raise DuplicateKeyError(f"{file!r}, line {line + 1}: {what} repeats line {first + 1}. Remove one of them.")
+    return tokens, _oddities(tokens, text)
 
 
 def _with_plain_line_ends(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text) if "\r" in text else text
 
 
-def _refuse_repeats(tokens: list[str], file: str) -> None:
-    hashes = np.sort(np.fromiter(map(hash, tokens), np.int64, len(tokens)))  # far smaller and quicker than a set
-    if (hashes[1:] == hashes[:-1]).any():
-        first_lines: dict[str, int] = {}
-        for line, token in enumerate(tokens, 1):
-            if (first := first_lines.setdefault(token, line)) != line:
-                what = f"the token {token!r:.80}" if token else "an empty line"
-                raise DuplicateKeyError(f"{file!r}, line {line}: {what} repeats line {first}. Remove one of them.")
-
-
-def oddities(tokens: list[str]) -> list[str]:
+def _oddities(tokens: list[str], text: str) -> list[str]:
     """Lines that are valid but may be slips of an editor."""
     warnings = []
     if "" in tokens:
         warnings.append(f"Line {tokens.index('') + 1} is empty: it takes an id, as the token ''.")
-    if [token.strip(" \t") for token in tokens] != tokens:
-        padded = [line for line, token in enumerate(tokens, 1) if token.strip(" \t") != token]
+    has_spaces = " " in text or "\t" in text
+    if padded := [line for line, token in enumerate(tokens if has_spaces else (), 1) if token.strip(" \t") != token]:
         more = f", as on {len(padded) - 1:,} more" if len(padded) > 1 else ""
         warnings.append(
             f"The spaces around {tokens[padded[0] - 1]!r:.80} on line {padded[0]} are part of the token{more}."

@@ -78,6 +78,7 @@ def test_odd_lines_are_kept_and_pointed_out(load, container):
         (b"PK\x03\x04 cut short", {}, "not a saved table"),
         (b"PAR1\x15 cut short", {}, "cannot be read as Parquet"),
         ({"k": ["a", "b", "a"], "v": [1, 2, 3]}, {}, "row 3: the key 'a' repeats row 1"),
+        ({"k": [5, -1, 7, -1, 5], "v": [0] * 5}, {}, "row 4: the key -1 repeats row 2"),
         ({"k": [[1, 2], [1, 2]], "v": [1, 2]}, {}, "row 2: the key .1, 2. repeats row 1"),
         ({"k": ["a", "b"], "v": [1, None]}, {}, "column 'v', row 2: the value is null"),
         ({"k": [0.5], "v": [1]}, {}, "column 'k' holds double"),
@@ -111,6 +112,11 @@ def test_parquet_columns(load, container, keys, values):
     assert contents(container) == expected
     assert load({"other": keys, "v": values, "k": keys}, key="k", value="v")["replaced"]
     assert contents(container) == expected
+
+
+def test_a_key_that_repeats_in_another_row_group(tmp_path, container):
+    pq.write_table(pa.table({"k": list("abcdea"), "v": range(6)}), tmp_path / "file", row_group_size=2)
+    assert "row 6: the key 'a' repeats row 1" in failure("load", "t", tmp_path / "file", "--container", container)
 
 
 def test_parquet_without_pyarrow_names_the_extra(load, monkeypatch):
