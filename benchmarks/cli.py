@@ -1,5 +1,6 @@
 """The commands, each as a whole process, beside the short script that one would write without shmrt."""
 
+import compileall
 import json
 import os
 import pickle
@@ -28,6 +29,10 @@ with open(sys.argv[2], "wb") as file:
     pickle.dump(dict(zip(tokens, range(len(tokens)))), file)
 """
 GET_FROM_PICKLE = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[sys.argv[2]])"
+
+
+# As pip does. Otherwise, where Python may not write bytecode, each command would compile shmrt's source anew.
+compileall.compile_dir(shmrt.__path__[0], quiet=1)
 
 
 def python(*arguments):

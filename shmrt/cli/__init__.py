@@ -1,5 +1,6 @@
 """The `shmrt` command. Whatever goes wrong ends in one line on stderr and a non-zero exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command line, and end the process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or importing NumPy starts a thread for each core
+    gc.set_threshold(200_000)  # importing makes many objects and no garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.unraisablehook = _resume_unwinding
     for number in _ENDING_SIGNALS:
@@ -35,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail("out of memory. `shmrt doctor` shows this process's limits.", 1)
     finally:
         _ignore_signals()
+        gc.freeze()  # or Python would search them all several times on its way out
 
 
 def _unwind(number: int, _frame: object) -> NoReturn:

@@ -3,7 +3,7 @@
 import os
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import shmrt
 from shmrt.cli import output
 from shmrt.errors import InvalidArgumentError
 
-RECORD_CHARACTERS = 1 << 16
+RECORD_BYTES = 1 << 16
 _HELD_BYTES = 16 << 20  # a larger file is read twice, as none of it may count unless all of it is text
 _NOT_THE_LIBRARY = ("site-packages", "dist-packages", "__pycache__", "test", "tests", "idle_test")
 _LMDB_ENDINGS = (".lmdb", ".mdb", "-lock")
@@ -66,7 +66,7 @@ def _files_in(folder: str, skipped: dict[str, str], *, only_source: bool) -> lis
     return sorted(files)
 
 
-def _records_of(files: list[str], skipped: dict[str, str]) -> Iterator[str]:
+def _records_of(files: list[str], skipped: dict[str, str]) -> Iterator[bytes]:
     with output.progress("Packing", len(files)) as advance:
         for file in files:
             try:
@@ -78,26 +78,32 @@ def _records_of(files: list[str], skipped: dict[str, str]) -> Iterator[str]:
             advance(1)
 
 
-def _checked_pieces(file: str) -> Iterator[str]:
+def _checked_pieces(file: str) -> Iterable[bytes]:
     if os.path.getsize(file) <= _HELD_BYTES:
-        return iter(list(_pieces(file)))
-    for _ in _pieces(file):
-        pass
+        return list(map(_checked, _pieces(file)))
+    for piece in _pieces(file):
+        _checked(piece)
     return _pieces(file)
 
 
-def _pieces(file: str) -> Iterator[str]:
-    """The file's text, cut between words into pieces of about a record's size."""
-    with open(file, encoding="utf-8-sig") as stream:
-        word: list[str] = []  # the one that the last chunks ended in
-        while chunk := stream.read(RECORD_CHARACTERS):
-            if "\0" in chunk:
+def _checked(piece: bytes) -> bytes:
+    if not piece.isascii():
+        piece.decode()
+    return piece
+
+
+def _pieces(file: str) -> Iterator[bytes]:
+    """The file, cut at ASCII white space, which is inside no word or character, into about a record's size."""
+    with open(file, "rb") as stream:
+        word: list[bytes] = []  # the one that the last chunks ended in
+        while chunk := stream.read(RECORD_BYTES):
+            if b"\0" in chunk:  # at once, since such a file may have no white space at all
                 raise UnicodeError
-            is_cut = len(chunk) == RECORD_CHARACTERS and not chunk[-1].isspace()
+            is_cut = len(chunk) == RECORD_BYTES and not chunk[-1:].isspace()
             end = len(chunk) - len(chunk.rsplit(maxsplit=1)[-1]) if is_cut else len(chunk)
             if end:
-                yield "".join([*word, chunk[:end]])
+                yield b"".join([*word, chunk[:end]])
                 word.clear()
             word.append(chunk[end:])
-        if last := "".join(word):
+        if last := b"".join(word):
             yield last

@@ -79,7 +79,7 @@ def test_files_as_users_save_them(tmp_path):
         "photo.png": b"\x89PNG\r\n\x1a\n one",
         "zeros.bin": b"one \0\0",
         "wide.txt": "one".encode("utf-16"),
-        "late.txt": b"one " * corpus.RECORD_CHARACTERS + b"caf\xe9",
+        "late.txt": b"one " * corpus.RECORD_BYTES + b"caf\xe9",
         ".git/HEAD": "one",
     }
     os.mkfifo(tmp_path / "pipe")
@@ -92,7 +92,7 @@ def test_files_as_users_save_them(tmp_path):
 
 @pytest.mark.parametrize("held_bytes", [0, 1000])
 def test_records_are_cut_only_between_words(tmp_path, monkeypatch, held_bytes):
-    monkeypatch.setattr(corpus, "RECORD_CHARACTERS", 4)
+    monkeypatch.setattr(corpus, "RECORD_BYTES", 4)
     monkeypatch.setattr(corpus, "_HELD_BYTES", held_bytes)
     draw = random.Random(1)
     files = {f"{n:03}": "".join(draw.choices("aaaé \n\u3000", k=n % 40)) for n in range(200)}
