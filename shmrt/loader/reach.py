@@ -30,7 +30,7 @@ _UNTRACEABLE = ("globals", "eval", "exec", "__import__", "importlib", "import_mo
 # Modules whose objects are shared between processes, or never change.
 _SHARED = (
     "multiprocessing.",
-    *(f"shmrt.{name}" for name in ("datasets.contents", "memory", "snapshot", "staging", "table", "tensor.shared_")),
+    *(f"shmrt.{name}" for name in ("datasets", "memory", "snapshot", "staging", "table", "tensor.shared_")),
 )
 # Compiled types with no state but the references that they show to the garbage collector.
 _TRANSPARENT = frozenset(
@@ -157,7 +157,9 @@ def _is_library(code: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_shared(kind: type) -> bool:
-    return str(kind.__module__).startswith(_SHARED)
+    home = str(kind.__module__)
+    is_view = home.startswith("shmrt.datasets") and hasattr(kind, "__getitem__")  # it is refreshed, and holds decoders
+    return home.startswith(_SHARED) and not is_view
 
 
 @lru_cache(maxsize=1024)

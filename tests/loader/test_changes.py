@@ -114,7 +114,7 @@ def test_shared_data_of_any_size_keeps_its_workers_until_it_is_refreshed(tmp_pat
     shmrt.write_lmdb(tmp_path / "records", [b"a"])
     with shmrt.LMDBSamples(tmp_path / "records", decode="raw") as samples, shmrt.SharedTensor(2**24, "uint8") as tensor:
         dataset = Numbers(1)
-        dataset.samples, dataset.tensor = samples, tensor
+        dataset.parts = samples, samples.dataset.as_array("uint8"), tensor
         with Loader(dataset, num_workers=1, start_method=context) as loader:
             pids = pids_after_a_pass(loader)
             assert pids_after_a_pass(loader) == pids != []
