@@ -50,13 +50,13 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
         directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, directory)
         try:
-            fd, is_named = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), False
+            fd, is_named = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), False
         except OSError as error:
             if error.errno != errno.EOPNOTSUPP:  # as on NFS
                 raise
-            fd, is_named = os.open(spare, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666, dir_fd=directory), True
+            fd, is_named = os.open(spare, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666, dir_fd=directory), True
         try:
-            with open(fd, "wb") as file:
+            with open(fd, "w+b") as file:
                 with suppress(OSError):  # where there are no locks, nobody can take one to remove it either
                     fcntl.flock(fd, fcntl.LOCK_EX)
                 with suppress(FileNotFoundError):

@@ -14,7 +14,8 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
@@ -23,9 +24,10 @@ from numpy.lib import format as npy
 
 from shmrt.errors import CorruptDataError, MissingExtraError, PathNotFoundError
 from shmrt.memory.header import pack, unpack
-from shmrt.paths import replacing
+from shmrt.paths import naming, replacing
 from shmrt.table.columns import Column
 from shmrt.table.schema import UNSET, Items, codecs, make_spec
+from shmrt.table.views import View
 from shmrt.tensor.dtypes import Array, DType, Shape, is_plain
 
 FORMAT, VERSION = "shmrt.DenseHashTable", 1
@@ -43,33 +45,59 @@ def _members(codec: Items) -> dict[str, tuple[DType, Shape]]:
     return {codec.what: (codec.dtype if is_plain(codec.dtype) else np.dtype(f"u{codec.dtype.itemsize}"), codec.shape)}
 
 
-def write(path: Path, spec: dict[str, Any], batches: Iterable[tuple[Column, Any]], next_id: Callable[[], int]) -> None:
-    """An array's length comes first in its member but is known last, so the arrays go through unnamed files."""
+def write(path: Path, spec: dict[str, Any], view: View, batches: Iterable[tuple[Column, Any]]) -> None:
+    """An archive takes one array at a time. So the last, usually the largest, goes straight in and the others wait."""
     path = os.path.realpath(os.fsdecode(path))
     sides = [codec for codec in codecs(spec) if codec is not None]
     members = {name: form for codec in sides for name, form in _members(codec).items()}
-    with replacing(path) as file, ExitStack() as stack:
-        spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(path))) for name in members}
+    *others, last = members
+    with naming(path, "write"), replacing(path) as file, zipfile.ZipFile(file, "w") as archive, ExitStack() as stack:
+        spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(path))) for name in others}
         count = 0
-        for columns in batches:
-            count += columns[0].count
-            for codec, column in zip(sides, columns, strict=False):
-                arrays = codec.unpack_spans(column) if codec.text else [codec.to_array(column)]
-                for name, array in zip(_members(codec), arrays, strict=True):
-                    spools[name].write(array.reshape(-1).view(np.uint8))
+        with _array_member(archive, file, last, *members[last], len(view)) as member:
+            sinks = spools | {last: member}
+            for columns in batches:
+                count += columns[0].count
+                for codec, column in zip(sides, columns, strict=False):
+                    arrays = codec.unpack_spans(column) if codec.text else [codec.to_array(column)]
+                    for name, array in zip(_members(codec), arrays, strict=True):
+                        sinks[name].write(array.reshape(-1).view(np.uint8))
+        for name, spool in spools.items():
+            with spool, _array_member(archive, file, name, *members[name], count) as member:
+                spool.seek(0)
+                shutil.copyfileobj(spool, member, 1 << 20)
         settings = spec | {"default_value": pack(spec["default_value"]).hex()}
-        header = {"format": FORMAT, "version": VERSION, **settings, "count": count, "next_id": next_id()}
-        with zipfile.ZipFile(file, "w") as archive:
-            with archive.open("header.npy", "w") as member:
-                npy.write_array(member, np.array(json.dumps(header)))
-            for name, (dtype, shape) in members.items():
-                with spools[name] as spool, archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    length = spool.tell() // (dtype.itemsize * math.prod(shape))
-                    npy.write_array_header_1_0(
-                        member, {"descr": dtype.str, "fortran_order": False, "shape": (length, *shape)}
-                    )
-                    spool.seek(0)
-                    shutil.copyfileobj(spool, member, 1 << 20)
+        header = {"format": FORMAT, "version": VERSION, **settings, "count": count, "next_id": view.next_id}
+        with archive.open("header.npy", "w") as member:
+            npy.write_array(member, np.array(json.dumps(header)))
+
+
+@contextmanager
+def _array_member(
+    archive: zipfile.ZipFile, file: IO[bytes], name: str, dtype: DType, shape: Shape, guess: int
+) -> Iterator[Any]:
+    """A member to write items into. Their number comes first but is known last, so a wrong `guess` is mended."""
+
+    def describe(target: IO[bytes], length: int) -> None:  # NumPy leaves room for any length
+        npy.write_array_header_1_0(target, {"descr": dtype.str, "fortran_order": False, "shape": (length, *shape)})
+
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        start = file.tell()
+        describe(member, guess)
+        first_item = file.tell()
+        yield member
+    entry, end = archive.getinfo(f"{name}.npy"), file.tell()
+    if (length := (end - first_item) // (dtype.itemsize * math.prod(shape))) == guess:
+        return
+    file.seek(start)
+    describe(file, length)
+    file.seek(start)
+    entry.CRC = 0
+    while chunk := file.read(1 << 18):
+        entry.CRC = zlib.crc32(chunk, entry.CRC)
+    file.seek(entry.header_offset)
+    file.write(entry.FileHeader(zip64=True))
+    file.seek(end)
 
 
 class SavedTable:

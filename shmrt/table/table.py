@@ -252,7 +252,7 @@ class DenseHashTable(TableCore, Resource, WritableTable):
         from shmrt.table import files  # zipfile is slow to import
 
         view = self._parts()[1].current()
-        files.write(path, self._spec, self._scan(view, self._batch_size(), BATCH_BYTES), lambda: view.next_id)
+        files.write(path, self._spec, view, self._scan(view, self._batch_size(), BATCH_BYTES))
 
     @classmethod
     def load(

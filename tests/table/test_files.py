@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import shmrt
 from shmrt import DenseHashTable
-from tests.support.processes import run_python
+from tests.support.processes import run_python, small_shm
 
 SAVED = Path(__file__).parent / "saved"
 # Files under these names, as format version 1 has them, are in `SAVED`. Every later release must open them.
@@ -188,3 +189,25 @@ def test_save_and_load_stream(tmp_path):
     """
     assert int(run_python(source, tmp_path / "t")) < 25e6
     (tmp_path / "t").unlink()
+
+
+def test_other_zip_readers_accept_the_file(tmp_path):
+    """They trust the checksum in front of each member, which Python's reader passes over."""
+    DenseHashTable(str, bytes, data={f"key {n}": bytes(n) for n in range(1000)}).save(tmp_path / "table.npz")
+    data = (tmp_path / "table.npz").read_bytes()
+    with zipfile.ZipFile(tmp_path / "table.npz") as archive:
+        for entry in archive.infolist():
+            assert int.from_bytes(data[entry.header_offset + 14 :][:4], "little") == zlib.crc32(archive.read(entry))
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_file():
+    source = """
+        import numpy as np, pytest, shmrt
+        table = shmrt.DenseHashTable("int64", "uint8", value_shape=1000)
+        table.save("/dev/shm/table.npz")
+        table.insert(range(10_000), np.zeros((10_000, 1000), "u1"))
+        with pytest.raises(shmrt.PathAccessError, match="table.npz.*No space"):
+            table.save("/dev/shm/table.npz")
+        assert not shmrt.DenseHashTable.load("/dev/shm/table.npz")
+    """
+    run_python(source, prefix=small_shm("16m"))
