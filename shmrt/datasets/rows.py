@@ -35,7 +35,7 @@ class Rows:
         return row if self.table is None else self._table[row, part]
 
     @cython.cfunc
-    def decoded(self, value: object, part: cython.Py_ssize_t, position: int64_t) -> object:
+    def decoded(self, value: Any, part: cython.Py_ssize_t, position: int64_t) -> object:
         steps: tuple[Any, ...] = self.steps[part]
         for step in steps:
             try:
