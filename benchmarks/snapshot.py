@@ -1,6 +1,7 @@
 """Reading and writing tf.data's saved datasets, beside TensorFlow. TensorFlow writes the files that both read."""
 
 import os
+import pickle
 import tempfile
 
 import numpy as np
@@ -69,6 +70,8 @@ def varied():
     yield reading("Read a snapshot of strings in nests", text, 5000, first, target=2)
     uneven = numbers.map(lambda n: (n, tf.sparse.from_dense(tf.range(n % 50) % 3), tf.ragged.range([n % 5, 3])))
     yield reading("Read a snapshot of sparse and ragged tensors", uneven, 5000, first, target=2)
+    wide = numbers.take(300).map(lambda n: (n, {f"column {k}": tf.fill([4], n + k) for k in range(200)}))
+    yield reading("Read a snapshot of 200 small columns", wide, 300, first, target=2)
     blobs = labelled([row.tobytes()[number * 100 :] for number, row in enumerate(pixels(300, 1 << 20))])
     yield reading("Read a snapshot of 1 MB strings", blobs, 300, first, target=1)
     arrays = labelled(pixels(1000, 100_000))
@@ -92,3 +95,30 @@ def writing():
             "tf.data": lambda generated=generated: save(generated.save),
         }
         yield compare(f"Write a snapshot of {work} arrays from Python", "elements", len(arrays), contenders, rounds=3)
+
+
+@case
+def staging():
+    """Beside a stream of pickles, which has no checksums and is not checked before the first put."""
+    count = 10_000
+    with shmrt.OrderedStagingMap() as staged, tempfile.TemporaryDirectory() as folder:
+        for key in range(count):
+            staged.put(key, {"features": np.zeros(16, np.float32), "label": np.int64(key)})
+
+        def through_pickle():
+            with open(f"{folder}/pickles", "w+b") as file, shmrt.OrderedStagingMap() as restored:
+                for key in staged.keys():  # noqa: SIM118
+                    pickle.dump((key, staged.peek(key)), file, 5)
+                file.seek(0)
+                os.fsync(file.fileno())
+                for _ in range(count):
+                    restored.put(*pickle.load(file))
+                return restored.keys()
+
+        def through_snapshot():
+            shmrt.snapshot.save_staging(f"{folder}/snapshot", staged)
+            with shmrt.snapshot.restore_staging(f"{folder}/snapshot") as restored:
+                return restored.keys()
+
+        contenders = {OURS: timed(through_snapshot), "pickle": timed(through_pickle)}
+        yield compare("Save and restore a staging map of small nests", "entries", count, contenders)

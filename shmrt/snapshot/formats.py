@@ -8,10 +8,10 @@ A stream is a run of frames: a 64-bit length, then that many bytes. Version 2 ad
 
 import io
 import os
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,12 @@ Stream = io.BufferedReader | io.BytesIO
 
 READ_STEP = 1 << 26  # a damaged length must not allocate much more than the file really has
 
-_CHECKED_LENGTH = struct.Struct("<QI")
+_CUT = "it is cut short inside a record"
 
 
-def checksum(data: bytes) -> int:
+def checksum(data: bytes) -> bytes:
     crc = crc32c(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
 class Format(ABC):
@@ -56,11 +56,14 @@ class Format(ABC):
     def read(self, stream: Stream) -> list[Any] | None:
         """The next element's components, or None at the end of the stream."""
         frames: list[bytes] = []
+        read, header_bytes, footer_bytes = stream.read, self.header_bytes, self.footer_bytes
         for _ in range(self.frames_per_element):
-            header = stream.read(self.header_bytes)
+            header = read(header_bytes)
             if not header and not frames:
                 return None
-            frames.append(self._payload(stream, self._length(header)))
+            frames.append(payload := _read_exactly(stream, _length(header, header_bytes)))
+            if footer_bytes and (footer := read(footer_bytes)) != checksum(payload):
+                raise CorruptDataError("a record fails its checksum" if len(footer) == footer_bytes else _CUT)
         return self.decode(frames)
 
     def measure(self, stream: io.BufferedReader, file_size: int, copy: bytearray | None = None) -> Iterator[int]:
@@ -70,7 +73,7 @@ class Format(ABC):
             size = 0
             for _ in range(self.frames_per_element):
                 header = stream.read(self.header_bytes)
-                length = self._length(header) + self.footer_bytes
+                length = _length(header, self.header_bytes) + self.footer_bytes
                 size += len(header) + length
                 if seeks and position + size <= file_size:
                     stream.seek(length, os.SEEK_CUR)
@@ -82,27 +85,26 @@ class Format(ABC):
             position += size
             yield size
 
-    def _length(self, header: bytes) -> int:
-        if len(header) < self.header_bytes:
-            raise CorruptDataError("it is cut short")
-        length = int.from_bytes(header[:8], "little")
-        if self.footer_bytes and checksum(header[:8]) != int.from_bytes(header[8:], "little"):
-            raise CorruptDataError("a record's length fails its checksum")
-        if length >= 2**32:
-            raise CorruptDataError(f"a record claims {length:,} bytes, more than the format allows")
-        return length
 
-    def _payload(self, stream: Stream, length: int) -> bytes:
-        payload = _read_exactly(stream, length)
-        if self.footer_bytes and checksum(payload).to_bytes(4, "little") != _read_exactly(stream, 4):
-            raise CorruptDataError("a record fails its checksum")
-        return payload
+@lru_cache(4096)
+def _length(header: bytes, header_bytes: int) -> int:
+    if len(header) < header_bytes:
+        raise CorruptDataError(_CUT)
+    length = int.from_bytes(header[:8], "little")
+    if header_bytes > 8 and checksum(header[:8]) != header[8:]:
+        raise CorruptDataError("a record's length fails its checksum")
+    if length >= 2**32:
+        raise CorruptDataError(f"a record claims {length:,} bytes, more than the format allows")
+    return length
 
-    def _framed(self, payload: bytes) -> list[bytes]:
-        length = len(payload).to_bytes(8, "little")
-        if not self.footer_bytes:
-            return [length, payload]
-        return [_CHECKED_LENGTH.pack(len(payload), checksum(length)), payload, checksum(payload).to_bytes(4, "little")]
+
+def _framed(payload: bytes) -> list[bytes]:
+    return [len(payload).to_bytes(8, "little"), payload]
+
+
+def checked_frame(payload: bytes) -> list[bytes]:
+    length = len(payload).to_bytes(8, "little")
+    return [length + checksum(length), payload, checksum(payload)]
 
 
 def _read_exactly(stream: Stream, length: int) -> bytes:
@@ -111,7 +113,7 @@ def _read_exactly(stream: Stream, length: int) -> bytes:
     else:
         data = b"".join([_read_exactly(stream, min(READ_STEP, left)) for left in range(length, 0, -READ_STEP)])
     if len(data) < length:
-        raise CorruptDataError("it is cut short inside a record")
+        raise CorruptDataError(_CUT)
     return data
 
 
@@ -123,12 +125,10 @@ class Version2(Format):
         self.frames_per_element = len(codes)
 
     def decode(self, frames: list[bytes]) -> list[Any]:
-        pairs = zip(frames, self.codes, strict=True)
-        return [tensors.decode(parse(messages.Tensor, frame), code) for frame, code in pairs]
+        return list(map(tensors.load, frames, self.codes))
 
     def encode(self, components: list[Any]) -> list[bytes]:
-        payloads = [tensors.encode(component, messages.Tensor()).SerializeToString() for component in components]
-        return [piece for payload in payloads for piece in self._framed(payload)]
+        return [piece for component in components for piece in checked_frame(tensors.dump(component))]
 
 
 class Version1(Format):
@@ -140,9 +140,9 @@ class Version1(Format):
     def encode(self, components: list[Any]) -> list[bytes]:
         record = messages.SnapshotRecord()
         for component in components:
-            tensors.encode(component, record.tensor.add())
+            record.tensor.add().MergeFromString(tensors.dump(component))
         _require_small(sum(component.nbytes for component in components))
-        return self._framed(record.SerializeToString())
+        return _framed(record.SerializeToString())
 
 
 class Version1Snappy(Format):
@@ -162,7 +162,7 @@ class Version1Snappy(Format):
         for metadata, size, code in zip(described, sizes, self.codes, strict=True):
             content, block = block[:size], block[size:]
             if code in (tensors.STRING, tensors.VARIANT):
-                components.append(tensors.decode(parse(messages.Tensor, bytes(content)), code))
+                components.append(tensors.load(bytes(content), code))
             else:
                 array = tensors.decode_content(content, code, tensors.shape_of(metadata.tensor_shape))
                 components.append(array if array.ndim else array[()])
@@ -172,14 +172,14 @@ class Version1Snappy(Format):
         described, contents = messages.SnapshotTensorMetadata(), []
         for component, code in zip(components, self.codes, strict=True):
             if code in (tensors.STRING, tensors.VARIANT):
-                tensor = tensors.encode(component, messages.Tensor())
-                content, shape = tensor.SerializeToString(), tensors.shape_of(tensor.tensor_shape)
+                content = tensors.dump(component)
+                shape = tensors.shape_of(parse(messages.Tensor, content).tensor_shape)
             else:
                 content, shape = tensors.content_of(component), np.shape(component)
             write_shape(described.tensor_metadata.add(tensor_size_bytes=len(content)).tensor_shape, shape)
             contents.append(content)
         _require_small(sum(map(len, contents)))
-        return self._framed(described.SerializeToString()) + self._framed(streams.snap(b"".join(contents)))
+        return _framed(described.SerializeToString()) + _framed(streams.snap(b"".join(contents)))
 
 
 def _require_count(stored: Any, codes: tuple[int, ...]) -> None:
@@ -205,7 +205,7 @@ def detect(path: str, version: int, codes: tuple[int, ...]) -> Format:
             candidate = Version2(codes, compression)
             with suppress(CorruptDataError):
                 if header := streams.open_stream(path, compression, 1 << 12).read(candidate.header_bytes):
-                    candidate._length(header)
+                    _length(header, candidate.header_bytes)
                 return candidate
         raise CorruptDataError("it does not start with a record, whether plain or in gzip, zlib or snappy")
     stream = streams.open_stream(path, None, 1 << 12)
@@ -214,7 +214,7 @@ def detect(path: str, version: int, codes: tuple[int, ...]) -> Format:
         return Version1(codes, "gzip")
     plain = Version1(codes, None)
     if start:
-        first = parse(messages.SnapshotRecord, plain._payload(stream, plain._length(stream.read(8)))).tensor
+        first = parse(messages.SnapshotRecord, _read_exactly(stream, _length(stream.read(8), 8))).tensor
         if first and not first[0].dtype:  # a TensorMetadata has no field where a Tensor has its dtype
             return Version1Snappy(codes)
     return plain

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from shmrt.errors import CorruptDataError, PathNotFoundError, ResourceClosedError
+from shmrt.paths import naming
 from shmrt.snapshot import streams
 from shmrt.snapshot.formats import Format
 from shmrt.tensor.dtypes import Array
@@ -30,6 +31,9 @@ def blaming(path: object) -> Iterator[None]:
         raise PathNotFoundError(f"{path} has gone: the snapshot was removed or saved again. Read it anew.") from error
     except ResourceClosedError:
         raise
+    except OSError:
+        with naming(path):
+            raise
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise CorruptDataError(f"cannot read {path}: {str(error).rstrip('.')}.") from error
 

@@ -19,7 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shmrt.errors import CorruptDataError, InvalidArgumentError, InvalidTypeError, PathAccessError, PathNotFoundError
+from shmrt.errors import CorruptDataError, InvalidArgumentError, InvalidTypeError, PathNotFoundError
+from shmrt.paths import naming
 from shmrt.snapshot.protos import messages
 from shmrt.tensor.protos import parse
 
@@ -60,8 +61,7 @@ def data_file(run: Path, shard: int) -> Path:
 
 def find(path: Path) -> Listing:
     """The live files of the snapshot that TensorFlow was given `path` for."""
-    folder = _metadata_folder(path)
-    with _locked(folder, fcntl.LOCK_SH):
+    with naming(path), _locked(folder := _metadata_folder(path), fcntl.LOCK_SH):
         metadata = _read_metadata(folder)
         spec = read_small_file(folder / SPEC) if (folder / SPEC).exists() else None
         return Listing(folder, metadata, spec, _list_shards(folder, metadata))
@@ -70,7 +70,8 @@ def find(path: Path) -> Listing:
 def read_small_file(path: Path) -> bytes:
     if not path.is_file() or path.stat().st_size > MAX_SMALL_FILE_BYTES:
         raise CorruptDataError(f"{path} is not a regular file of at most {MAX_SMALL_FILE_BYTES:,} bytes.")
-    return path.read_bytes()
+    with naming(path):
+        return path.read_bytes()
 
 
 def _metadata_folder(path: Path) -> Path:
@@ -139,18 +140,15 @@ def _numbered(folder: Path, suffix: str) -> list[tuple[int, Path]]:
 @contextmanager
 def new_run(folder: Path) -> Iterator[Path]:
     """An empty run folder, which is removed at the end unless it has been committed."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError):
-        raise InvalidArgumentError(
-            f"cannot save to {folder}: a file is in the way, and a snapshot is a folder."
-        ) from None
-    except OSError as error:
-        raise PathAccessError(error.errno, f"cannot save to {folder}: {error.strerror}.") from None
+    with naming(folder, "save to"):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise InvalidArgumentError(f"cannot save to {folder}: a file is in the way of that folder.") from None
     run = folder / f"shmrt-{os.urandom(8).hex()}"
     try:
         with ExitStack() as hold:
-            with _locked(folder, fcntl.LOCK_EX):
+            with naming(folder, "save to"), _locked(folder, fcntl.LOCK_EX):
                 _tidy(folder)
                 run.mkdir()
                 hold.enter_context(_locked(run, fcntl.LOCK_EX))

@@ -237,7 +237,8 @@ class Snapshot:
         """A file that was cut between two elements is valid by itself, so compare it with all else that is known."""
         total = sum(counts.values())
         if self._count not in (None, total):
-            files = ", ".join(f"{path} has {count:,}" for path, count in sorted(counts.items(), key=_by_count)[:8])
+            fewest = sorted(counts, key=counts.__getitem__)[:8]
+            files = ", ".join(f"{path} has {counts[path]:,}" for path in fewest)
             raise CorruptDataError(
                 f"{self._folder / layout.METADATA} promises {self._count:,} elements, but its {self.num_shards} shards "
                 f"hold {total:,}: a shard is missing from {self.run}, or a file is cut short ({files})."
@@ -285,12 +286,8 @@ class Snapshot:
         return table.reshape(-1).view(np.uint8)
 
 
-def _by_count(item: tuple[str, int]) -> int:
-    return item[1]
-
-
 def _is_position(component: Any, position: int) -> bool:
-    return np.ndim(component) == 0 and int(component) == position
+    return type(component) is np.int64 and int(component) == position
 
 
 def _round_robin(iterators: list[Iterator[Any]]) -> Iterator[Any]:

@@ -79,18 +79,18 @@ def leaves(nest: Any, depth: int = 0) -> list[Any]:
 def collect(like: Any, element: Any, found: list[Any]) -> None:
     """Append to `found` the leaves of `element`, which must have the nesting of `like`, a nest with sorted dicts."""
     if isinstance(like, dict):
-        if not isinstance(element, Mapping) or element.keys() != like.keys():
+        if not isinstance(element, (dict, Mapping)) or element.keys() != like.keys():
             raise InvalidTypeError(f"expected a dict with the keys {list(like)}, not {_outline(element)}")
         for key, child in like.items():
             collect(child, element[key], found)
     elif isinstance(like, tuple):
         if not isinstance(element, tuple) or len(element) != len(like):
             raise InvalidTypeError(f"expected a tuple of {len(like)} items, not {_outline(element)}")
-        if getattr(element, "_fields", None) != getattr(like, "_fields", None):
+        if type(element) is not type(like) and getattr(element, "_fields", None) != getattr(like, "_fields", None):
             raise InvalidTypeError(f"expected a tuple with the fields {getattr(like, '_fields', None)}")
         for child, item in zip(like, element, strict=True):
             collect(child, item, found)
-    elif (like is None) != (element is None) or isinstance(element, dict | tuple):
+    elif (like is None) != (element is None) or isinstance(element, (dict, tuple)):
         raise InvalidTypeError(f"expected {'None' if like is None else 'a tensor'}, not {_outline(element)}")
     elif like is not None:
         found.append(element)

@@ -9,6 +9,7 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import msgpack
@@ -25,18 +26,20 @@ from shmrt.errors import (
     WaitTimeoutError,
 )
 from shmrt.memory.waiting import deadline_after
+from shmrt.paths import naming
 from shmrt.snapshot import layout, tensors
 from shmrt.snapshot import spec as specs
 from shmrt.snapshot.index import blaming
 from shmrt.snapshot.reader import Snapshot
 from shmrt.snapshot.writer import write_run
 from shmrt.staging.map import OrderedStagingMap
-from shmrt.tensor.dtypes import as_dtype, spell_dtype
+from shmrt.tensor.dtypes import Array, DType, as_dtype, spell_dtype
 from shmrt.tensor.nest import flatten, unflatten
 from shmrt.tensor.ragged import RaggedTensor
 from shmrt.tensor.sparse import SparseTensor
 
 NOTE, NOTE_VERSION = "staging.json", 1
+KEPT_BYTES = 1 << 26  # a smaller snapshot is read once and kept while it is checked; a larger one is read twice
 CLAIM_POLL_SECONDS = 0.02  # a claim that fails wakes the saver, but one that is completed does not
 
 
@@ -60,7 +63,8 @@ def save_staging(path: layout.PathLike, staging: OrderedStagingMap, *, timeout: 
 
     def save(elements: Iterator[Any], encoded: bool) -> int:
         with layout.new_run(layout.as_path(path)) as run:
-            (run / NOTE).write_text(json.dumps(note | {"encoded": encoded}))
+            with naming(run / NOTE, "write"):
+                (run / NOTE).write_text(json.dumps(note | {"encoded": encoded}))
             return write_run(run, elements, version=2, compression=None, shards=1)
 
     with suppress(_NeedsEncoding):
@@ -87,7 +91,9 @@ def restore_staging(
     data = Snapshot(path)
     note = _read_note(data)
     keys: set[int] = set()
-    for key, _ in _saved_entries(data, note["encoded"], allow_pickle):
+    entries = partial(_saved_entries, data, note["encoded"], allow_pickle)
+    kept = list(entries()) if not data.compression and data.summary()["file_bytes"] <= KEPT_BYTES else None
+    for key, _ in kept or entries():
         if key in keys:
             raise DuplicateKeyError(f"{data.path} has the key {key} twice.")
         keys.add(key)
@@ -100,7 +106,7 @@ def restore_staging(
             f"{len(keys):,} more entries do not fit in {staging!r}, whose capacity is {staging.capacity:,}. "
             "Pass a timeout if consumers will make room."
         )
-    for key, value in _saved_entries(data, note["encoded"], allow_pickle):
+    for key, value in kept or entries():
         staging.put(key, value, timeout=timeout)
     return staging
 
@@ -152,20 +158,28 @@ def _outline(value: Any, declared: bool, depth: int) -> Any:
         return cls, value.ragged_rank, value.row_splits.dtype, _outline(value.flat_values, declared, depth)
     if value is None or cls is bytes:
         return cls
-    if cls is np.ndarray and value.dtype.kind == "O":
-        if (value.ndim or declared) and all(type(item) is bytes for item in value.flat):
+    is_tensor = (value.ndim or declared) if cls is np.ndarray else isinstance(value, (np.number, np.bool_))
+    if is_tensor and value.dtype.kind == "O":
+        if all(type(item) is bytes for item in value.flat):
             return cls, value.dtype
-    elif (cls is np.ndarray and (value.ndim or declared)) or isinstance(value, np.number | np.bool_):
-        with suppress(InvalidTypeError):
-            if value.dtype.isnative and tensors.dtype_of(tensors.code_of(value.dtype)).type is value.dtype.type:
-                return cls, value.dtype
+    elif is_tensor and _is_kept(value.dtype, value.dtype.type):
+        return cls, value.dtype
     raise _NeedsEncoding
 
 
-def _encode(value: Any) -> list[bytes]:
+@lru_cache
+def _is_kept(dtype: DType, scalar: type) -> bool:
+    """Equal dtypes can have different scalars, as `long` and `longlong` do."""
+    try:
+        return dtype.isnative and tensors.dtype_of(tensors.code_of(dtype)).type is scalar
+    except InvalidTypeError:
+        return False
+
+
+def _encode(value: Any) -> Array:
     structure, arrays, _ = flatten(value)
     described = msgpack.packb([(array.dtype.str, array.shape) for array in arrays])
-    return [structure, described, *(array.tobytes() for array in arrays)]
+    return np.array([structure, described, *(array.tobytes() for array in arrays)], object)
 
 
 def _decode(strings: Any, allow_pickle: bool) -> Any:

@@ -5,12 +5,16 @@ No stream keeps its file open between reads or writes, so any number of shards c
 
 import io
 import os
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
 from shmrt.errors import CorruptDataError, ResourceClosedError
 from shmrt.extras import require
+from shmrt.paths import naming
 
 cramjam = require("cramjam", extra="snapshot")
 zlib = require("isal.isal_zlib", extra="snapshot")  # the same streams as the standard module's, made and read faster
@@ -19,8 +23,10 @@ SNAPPY_BLOCK_BYTES = 1 << 16  # TensorFlow cannot read blocks above 256 KiB
 MAX_SNAPPY_RATIO = 22  # its densest instruction makes 64 bytes from 3
 
 BUFFERS_AHEAD = 16
+SNAPPY_JOBS = 4  # under way for one file
 
 Block = bytes | memoryview
+Job = Callable[[], Sequence[Block]]
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 
@@ -52,21 +58,34 @@ def open_stream(
     """The file's bytes after decompression, which `pool` does ahead of time. Only an uncompressed stream can seek."""
     if compression is None:
         return io.BufferedReader(_File(path), buffered)
-    file = open_stream(path, None, buffered)
-    blocks: Iterator[Block] = (
-        _snappy_blocks(file, path) if compression == "snappy" else _inflated(file, compression, buffered)
-    )
-    if pool and os.path.getsize(path) > 2 * buffered:
-        blocks = _made_ahead(blocks, pool, BUFFERS_AHEAD * buffered)
+    file, ahead = open_stream(path, None, buffered), BUFFERS_AHEAD * buffered
+    blocks: Iterator[Block]
+    if pool is None or os.path.getsize(path) <= 2 * buffered:
+        snappy = compression == "snappy"
+        blocks = map(unsnap, _snappy_blocks(file, path)) if snappy else _inflated(file, compression, buffered)
+    elif compression == "snappy":  # its blocks are independent, so several threads can work on one file
+        gather = partial(_gather, _snappy_blocks(file, path), _unsnapped_size, ahead // 2)
+        jobs: Iterator[Job] = (partial(list, map(unsnap, group)) for group in iter(gather, []))
+        blocks = _made_ahead(jobs, pool, SNAPPY_JOBS)
+    else:
+        blocks = _made_ahead(repeat(partial(_gather, _inflated(file, compression, buffered), len, ahead)), pool, 1)
     return io.BufferedReader(_Blocks(blocks), buffered)
 
 
 def unsnap(block: bytes) -> memoryview:
     """Expand one raw snappy block."""
+    if not block or _unsnapped_size(block) > MAX_SNAPPY_RATIO * len(block):
+        raise CorruptDataError("a snappy block claims more bytes than it can hold")
+    return memoryview(_checked(cramjam.snappy.decompress_raw, block))
+
+
+def _unsnapped_size(block: bytes) -> int:
+    return _checked(cramjam.snappy.decompress_raw_len, block)
+
+
+def _checked(call: Callable[[bytes], Any], block: bytes) -> Any:
     try:
-        if not block or cramjam.snappy.decompress_raw_len(block) > MAX_SNAPPY_RATIO * len(block):
-            raise CorruptDataError("a snappy block claims more bytes than it can hold")
-        return memoryview(cramjam.snappy.decompress_raw(block))
+        return call(block)
     except cramjam.DecompressionError as error:
         raise CorruptDataError(f"a snappy block is damaged ({error})") from error
 
@@ -113,24 +132,28 @@ class _Blocks(io.RawIOBase):
         return count
 
 
-def _made_ahead(blocks: Iterator[Block], pool: Threads, ahead: int) -> Iterator[Block]:
-    def gather() -> list[Block]:
-        gathered, size = [], 0
-        while size < ahead and (block := next(blocks, None)) is not None:
-            gathered.append(block)
-            size += len(block)
-        return gathered
+def _gather(blocks: Iterator[bytes], size_of: Callable[[bytes], int], wanted: int) -> list[bytes]:
+    gathered = []
+    while wanted > 0 and (block := next(blocks, None)) is not None:
+        gathered.append(block)
+        wanted -= size_of(block)
+    return gathered
 
-    def collect(coming: Future[list[Block]]) -> Iterator[Block]:
-        while True:
+
+def _made_ahead(jobs: Iterator[Job], pool: Threads, at_once: int) -> Iterator[Block]:
+    """The blocks that each job lists, up to the first job that has none."""
+
+    def collect() -> Iterator[Block]:
+        while coming:
             pool.require_owner()
-            if not (gathered := coming.result()):
+            if not (blocks := coming.popleft().result()):
                 return
-            coming = pool.submit(gather)
-            yield from gathered
+            coming.extend(map(pool.submit, islice(jobs, 1)))
+            yield from blocks
 
     pool.require_owner()
-    return collect(pool.submit(gather))
+    coming = deque(map(pool.submit, islice(jobs, at_once)))
+    return collect()
 
 
 def _inflated(file: io.BufferedReader, compression: str, buffered: int) -> Iterator[bytes]:
@@ -148,14 +171,14 @@ def _inflated(file: io.BufferedReader, compression: str, buffered: int) -> Itera
         raise CorruptDataError(f"other bytes follow its {compression} stream")
 
 
-def _snappy_blocks(file: io.BufferedReader, path: str) -> Iterator[memoryview]:
+def _snappy_blocks(file: io.BufferedReader, path: str) -> Iterator[bytes]:
     left = os.path.getsize(path)
     while prefix := file.read(4):
         length = int.from_bytes(prefix, "big")
         left -= 4 + length
         if left < 0:
             raise CorruptDataError("it is cut short inside a snappy block")
-        yield unsnap(file.read(length))
+        yield file.read(length)
 
 
 class Sink:
@@ -179,7 +202,7 @@ class Sink:
 
     def _flush(self, last: bool = False) -> None:
         pieces, self._pending, self._pending_bytes = self._pending, [], 0
-        with open(self._path, "ab") as file:
+        with naming(self._path, "write"), open(self._path, "ab") as file:
             if self._deflater:
                 file.write(self._deflater.compress(b"".join(pieces)))
                 file.write(self._deflater.flush() if last else b"")

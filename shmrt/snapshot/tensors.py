@@ -1,8 +1,8 @@
 """One component of an element as a `Tensor` message: a dense, string, sparse or ragged tensor."""
 
+import io
 import math
-from functools import cache
-from itertools import accumulate, pairwise
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,10 @@ _FIXED_WIDTH |= {quantized: _FIXED_WIDTH[plain] for quantized, plain in {11: 6, 
 
 _SPARSE_PART, _RAGGED, _OPTIONAL = "tensorflow::Tensor", "RaggedTensorVariant", "tensorflow::data::Optional"
 
+REMEMBERED = 4096
+# By dtype number and size of message, the last dense tensor that was parsed: its `_head`, shape and dtype.
+_seen: dict[tuple[int, int], tuple[bytes, Shape, DType]] = {}
+
 
 @cache
 def dtype_of(code: int) -> DType:
@@ -67,6 +71,29 @@ def shape_of(message: Any) -> Shape:
     if message.unknown_rank or (shape and min(shape) < 0):
         raise CorruptDataError("a stored tensor has no definite shape")
     return shape
+
+
+def load(message: bytes, code: int) -> Any:
+    """`decode` for a serialised tensor. Most differ from an earlier one only in their content, and need no parsing."""
+    seen = _seen.get((code, len(message)))
+    if seen and message.startswith(seen[0]):
+        head, shape, dtype = seen
+        array = np.ndarray(shape, dtype, message, len(head))
+        return array.copy() if shape else array[()]
+    value = decode(parse(messages.Tensor, message), code)
+    if code in _FIXED_WIDTH and len(head := _head(code, value.shape, value.nbytes)) + value.nbytes == len(message):
+        if len(_seen) >= REMEMBERED:
+            _seen.clear()
+        _seen[code, len(message)] = head, value.shape, value.dtype
+    return value
+
+
+@lru_cache(REMEMBERED)
+def _head(code: int, shape: Shape, size: int) -> bytes:
+    """What comes before the `size` bytes of content in a serialised tensor. It ends in that size, as a varint."""
+    tensor = messages.Tensor(dtype=code, tensor_content=bytes(min(size, 1)))
+    write_shape(tensor.tensor_shape, shape)
+    return tensor.SerializeToString()[:-2] + _varints([size]) if size else tensor.SerializeToString()
 
 
 def decode(tensor: Any, code: int) -> Any:
@@ -121,12 +148,17 @@ def _split(content: bytes, count: int) -> list[bytes]:
         lengths = parse(messages.Varints, messages.Blob(data=content[:start]).SerializeToString()).values
     if len(lengths) != count or start + sum(lengths) != len(content):
         raise CorruptDataError(f"the lengths of {count:,} strings do not add up to their {len(content):,} bytes")
-    return [content[begin:end] for begin, end in pairwise(accumulate(lengths, initial=start))]
+    stream = io.BytesIO(content)
+    stream.seek(start)
+    return list(map(stream.read, lengths))
 
 
 def _joined(items: list[bytes]) -> bytes:
-    lengths = messages.Blob.FromString(messages.Varints(values=map(len, items)).SerializeToString()).data
-    return b"".join([lengths, *items])
+    return b"".join([_varints(list(map(len, items))), *items])
+
+
+def _varints(numbers: list[int]) -> bytes:
+    return messages.Blob.FromString(messages.Varints(values=numbers).SerializeToString()).data
 
 
 def _decode_variants(tensor: Any) -> Any:
@@ -169,8 +201,8 @@ def _decode_ragged(items: list[Any], batch: Shape) -> Any:
     return rows[0]
 
 
-def encode(value: Array | SparseTensor | RaggedTensor, tensor: Any) -> Any:
-    """Fill in the empty message `tensor`, and return it."""
+def dump(value: Array | SparseTensor | RaggedTensor) -> bytes:
+    """The serialised tensor."""
     if isinstance(value, np.ndarray):
         code, shape = code_of(value.dtype), value.shape
         content = _joined(_as_bytes(value)) if code == STRING else content_of(value)
@@ -182,9 +214,7 @@ def encode(value: Array | SparseTensor | RaggedTensor, tensor: Any) -> Any:
         code, shape, content = VARIANT, (), _joined([_variant(_RAGGED, [*nested_splits, value.flat_values])])
     if len(content) > MAX_MESSAGE_BYTES - 1024:
         raise InvalidTypeError(f"a tensor of {len(content):,} bytes is over the format's limit of 2 GiB")
-    tensor.dtype, tensor.tensor_content = code, content
-    write_shape(tensor.tensor_shape, shape)
-    return tensor
+    return _head(code, shape, len(content)) + content
 
 
 def content_of(array: Array) -> bytes:
@@ -199,7 +229,7 @@ def splits_dtype(ragged: RaggedTensor) -> DType:
 def _variant(type_name: str, arrays: list[Array]) -> bytes:
     variant = messages.Variant(type_name=type_name)
     for array in arrays:
-        encode(array, variant.tensors.add())
+        variant.tensors.add().MergeFromString(dump(array))
     return variant.SerializeToString()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
+from shmrt.paths import naming
 from shmrt.snapshot import formats, layout, streams, tensors
 from shmrt.snapshot import spec as specs
 from shmrt.snapshot.protos import messages
@@ -72,7 +73,8 @@ def write_run(
             raise type(error)(f"element {count} cannot be saved: {str(error).rstrip('.')}.") from error
         if count < shards:
             file = layout.data_file(run, count)
-            file.parent.mkdir()
+            with naming(file, "write"):
+                file.parent.mkdir()
             sinks.append(streams.Sink(str(file), form.stream_compression, 4 * streams.buffer_size(shards)))
         sinks[count % shards].write(pieces)
         count += 1
@@ -87,7 +89,8 @@ def write_run(
         num_elements=count,
         finalized=True,
     )
-    layout.commit(run, metadata.SerializeToString(), specs.encode(schema.spec()))
+    with naming(run.parent, "save to"):
+        layout.commit(run, metadata.SerializeToString(), specs.encode(schema.spec()))
     return count
 
 
@@ -149,14 +152,18 @@ class _Column:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if isinstance(leaf, str | bytes):
+    if type(leaf) is np.ndarray:
+        return leaf
+    if isinstance(leaf, (str, bytes)):
         return np.array(leaf, object)
-    if isinstance(leaf, np.ndarray | np.generic | int | float) and not isinstance(leaf, np.ma.MaskedArray):
+    if isinstance(leaf, (np.generic, int, float)):
         return np.asarray(leaf)
     if isinstance(leaf, SparseTensor | RaggedTensor):
         return leaf
     if isinstance(leaf, np.ma.MaskedArray):
         raise InvalidTypeError("a masked array would lose its mask; save its data and its mask as two tensors")
+    if isinstance(leaf, np.ndarray):
+        return np.asarray(leaf)
     if is_tensor(leaf) and str(leaf.layout) != "torch.strided":
         return SparseTensor.from_torch(leaf)
     return SparseTensor.from_scipy(leaf) if hasattr(leaf, "tocoo") else as_array(leaf)

@@ -90,6 +90,8 @@ def test_a_counting_component_is_never_dropped_silently(tmp_path):
     assert caught[0].filename == __file__
     assert list(snapshot.read(tmp_path, stored_index=True)) == [(0.5,)] * 7
     assert list(snapshot.read(as_from_dataset_snapshot(tmp_path, counting[1:], shards=1))) == counting[1:]
+    with pytest.warns(UserWarning), pytest.raises(shmrt.CorruptDataError, match="stored_index=False"):
+        list(snapshot.read(as_from_dataset_snapshot(tmp_path, [*counting, (9, 0.5)], shards=2)))
 
 
 def test_wrong_paths_and_positions(tmp_path):
@@ -168,7 +170,7 @@ def test_any_flipped_byte_fails_a_checksum(tmp_path):
 def test_a_length_that_claims_too_much(name, length, tmp_path):
     folder, (file,) = copy_of(name, tmp_path)
     header = struct.pack("<Q", length)
-    file.write_bytes(file.read_bytes() + header + struct.pack("<I", formats.checksum(header)) + bytes(99))
+    file.write_bytes(file.read_bytes() + header + formats.checksum(header) + bytes(99))
     tracemalloc.start()
     try:
         assert_refused(folder, file)
@@ -194,7 +196,7 @@ def mutate_one_record(data, chance):
         data = data[16 + length :]
     victim = chance.randrange(len(payloads))
     payloads[victim] = mutate(payloads[victim], chance)
-    return b"".join(piece for payload in payloads for piece in formats.Version2((), None)._framed(payload))
+    return b"".join(piece for payload in payloads for piece in formats.checked_frame(payload))
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "empty" and "block" not in name])
@@ -211,6 +213,12 @@ def test_fuzzed_files_read_or_raise_our_error(name, tmp_path):
         except shmrt.CorruptDataError as error:
             assert str(folder) in str(error)
         file.write_bytes(whole)
+
+
+def test_tensors_of_one_size_keep_their_own_shapes(tmp_path):
+    arrays = [np.arange(6).reshape(shape) + turn for turn, shape in enumerate([(2, 3), (2, 3), (3, 2), (2, 3)])]
+    snapshot.write(tmp_path, arrays)
+    assert plain_list(snapshot.read(tmp_path)) == plain_list(arrays)
 
 
 def test_short_typed_lists_repeat_their_last_value():

@@ -63,8 +63,10 @@ def test_pickles_load_only_on_request(tmp_path):
         assert len(target) == 0
 
 
-def test_a_refused_restore_changes_nothing(tmp_path):
-    snapshot.write(tmp_path, [(1, b"a"), (2, b"b")])
+@pytest.mark.parametrize("compression", ["none", "gzip"], ids=["read once", "read twice"])
+def test_a_refused_restore_changes_nothing(tmp_path, compression):
+    snapshot.write(tmp_path, [(1, b"a"), (2, b"b")], compression=compression)
+    assert contents(restore_staging(tmp_path)) == [(1, b"a"), (2, b"b")]
     with filled([(2, "mine")]) as clashing, filled([(0, "mine")], capacity=2) as small:
         for target, error in ((clashing, shmrt.DuplicateKeyError), (small, shmrt.InvalidArgumentError)):
             with pytest.raises(error):

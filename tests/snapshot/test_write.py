@@ -1,6 +1,8 @@
 import collections
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import shmrt
 from shmrt import RaggedTensor, SparseTensor, snapshot
 from shmrt.snapshot import TensorSpec
 from tests.snapshot.support import DATASETS, plain, plain_list
-from tests.support.processes import Child
+from tests.support.processes import Child, in_child, run_python, unshare
 from tests.support.stepping import at_each_system_call
 
 NAMES = sorted(path.name for path in DATASETS.iterdir())
@@ -128,8 +130,9 @@ def test_bad_options(options, tmp_path):
 
 def test_an_error_in_the_input_passes_through(tmp_path):
     snapshot.write(tmp_path, [7])
-    with pytest.raises(ZeroDivisionError):
-        snapshot.write(tmp_path, (1 // number for number in (1, 0)))
+    with pytest.raises(FileNotFoundError, match="absent") as caught:
+        snapshot.write(tmp_path, (path.stat().st_ino for path in (tmp_path, tmp_path / "absent")))
+    assert not isinstance(caught.value, shmrt.ShmrtError)
     assert list(snapshot.read(tmp_path)) == [7]
 
 
@@ -216,6 +219,22 @@ def test_we_read_what_this_tensorflow_writes(tmp_path):
         assert sorted(snapshot.read(tmp_path / name, stored_index=stored_index)) == list(pairs.as_numpy_iterator())
 
 
+@pytest.mark.heavy
+def test_tensorflows_files_do_not_say_whose_the_counting_component_is(tmp_path):
+    import tensorflow as tf
+
+    values = tf.data.Dataset.from_tensor_slices([0.5] * 7)
+    list(values.snapshot(str(tmp_path / "hidden")))
+    list(values.enumerate().snapshot(str(tmp_path / "own"), shard_func=lambda n, _: n % os.cpu_count()))
+    hidden, own = (
+        snapshot.read(tmp_path / "hidden", stored_index=True),
+        snapshot.read(tmp_path / "own", stored_index=False),
+    )
+    assert list(own) == [(n, *element) for n, element in enumerate(hidden)]
+    files = [[file.read_bytes() for file in sorted(data.run.rglob("*.snapshot"))] for data in (hidden, own)]
+    assert files[0] == files[1] and hidden.run.parent.name == own.run.parent.name  # the pipeline's hash too
+
+
 def test_lists_of_large_integers_are_not_rounded(tmp_path):
     snapshot.write(tmp_path, [[2**63 + 1, 1]])
     assert snapshot.read(tmp_path)[0].tolist() == [2**63 + 1, 1]
@@ -227,6 +246,47 @@ def test_minus_one_is_a_size_that_varies():
     assert snapshot.TensorSpec([-1, 2], "int32") == snapshot.TensorSpec((None, 2), "int32")
     with pytest.raises(shmrt.InvalidArgumentError, match="negative"):
         snapshot.TensorSpec((-2,), "int32")
+
+
+def test_a_disk_that_fills_at_any_step(tmp_path):
+    source = """
+        import errno, os, subprocess, sys, pytest, shmrt
+        disk = sys.argv[1]
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], check=True)
+        shmrt.snapshot.write(disk, [7])
+        staging, before = shmrt.OrderedStagingMap(), sorted(os.listdir(disk))
+        staging.put(1, bytes(5000))
+        sizes = [f"size={pages * 4}k" for pages in range(3, 8)]
+        for limit in sizes + [f"size=1m,nr_inodes={files}" for files in range(6, 16)]:
+            subprocess.run(["mount", "-o", f"remount,{limit}", disk], check=True)
+            with pytest.raises(shmrt.PathAccessError, match=f"{disk}.*No space") as caught:
+                shmrt.snapshot.save_staging(disk, staging)
+            assert caught.value.errno == errno.ENOSPC
+            assert list(shmrt.snapshot.read(disk)) == [7] and sorted(os.listdir(disk)) == before, limit
+    """
+    run_python(source, tmp_path, prefix=unshare("--mount"))
+
+
+def use_as_an_ordinary_user(folder):
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    assert snapshot.read(folder / "read-only")[:] == [7]
+    with pytest.raises(shmrt.PathAccessError, match=r"read-only.*Permission denied"):
+        snapshot.write(folder / "read-only", [8])
+    for name in ("closed", "closed data"):
+        with pytest.raises(shmrt.PathAccessError, match=f"{name}.*Permission denied"):
+            snapshot.read(folder / name)
+
+
+def test_folders_that_the_user_may_not_write_or_read():
+    with tempfile.TemporaryDirectory() as name:  # pytest's own folders are closed to other users
+        (folder := Path(name)).chmod(0o755)
+        for name, mode in {"read-only": 0o555, "closed": 0, "closed data": 0o755}.items():
+            snapshot.write(folder / name, [7])
+            (folder / name).chmod(mode)
+        next((folder / "closed data").rglob("*.snapshot")).chmod(0)
+        assert list(snapshot.read(folder / "read-only")) == [7]  # and the child finds its modules loaded
+        in_child(use_as_an_ordinary_user, folder)
 
 
 def test_a_folder_that_cannot_be_made(tmp_path):
