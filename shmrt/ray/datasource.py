@@ -19,13 +19,18 @@ from shmrt.extras import require
 pa = require("pyarrow", extra="ray")
 data = require("ray.data", extra="ray")
 
+TASK_BYTES = 128 << 20
 BLOCK_BYTES = 32 << 20
 BLOCK_RECORDS = 1 << 18
 
 
 def read_lmdb(source: LMDBDataset | AnyPath | Iterable[AnyPath], db: Key | None = None, **options: Any) -> Any:
     """A Ray dataset of the records, with the binary columns "key" and "value". `options` go to `read_datasource`."""
-    return data.read_datasource(LMDBDatasource(source, db), **options)
+    datasource = LMDBDatasource(source, db)
+    # Ray's own choice of 200 tasks or more would spend most of the time on starting them.
+    cores = ray.cluster_resources().get("CPU", 1)
+    tasks = max(2 * cores, datasource.estimate_inmemory_data_size() // TASK_BYTES, 1)
+    return data.read_datasource(datasource, **{"override_num_blocks": int(tasks), **options})
 
 
 class LMDBDatasource(data.Datasource):  # type: ignore[name-defined]

@@ -134,7 +134,8 @@ def _share(codec: Any, items: Any) -> Share | None:
         return None
     if codec.text is None:
         return None, items.reshape(-1).view(np.uint8)
-    return gather(codec, codec.pack(items, items.shape), np.arange(len(items)))
+    offsets, data = gather(codec, codec.pack(items, items.shape), np.arange(len(items)))
+    return offsets, np.frombuffer(data, np.uint8)
 
 
 @ray.remote

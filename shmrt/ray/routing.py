@@ -11,6 +11,7 @@ from typing import Any
 import cython
 import numpy as np
 from cython.cimports import numpy as cnp
+from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 from cython.cimports.shmrt.table.columns import Codec, Column
@@ -101,8 +102,8 @@ def gather(codec: Codec, column: Column, wanted: cnp.ndarray) -> Share:
             _item(codec, column, positions[i], cython.address(length))
             edges[i + 1] = edges[i] + length
         size = edges[count]
-    data: cnp.ndarray = np.empty(size, np.uint8)
-    target: cython.p_char = cnp.PyArray_BYTES(data)
+    data: bytes = PyBytes_FromStringAndSize(cython.NULL, size)  # an array takes ten times as long to pickle
+    target: cython.p_char = data
     for i in range(count):
         source: cython.p_char = _item(codec, column, positions[i], cython.address(length))
         if length == 8:
@@ -115,7 +116,7 @@ def gather(codec: Codec, column: Column, wanted: cnp.ndarray) -> Share:
 
 def as_batch(codec: Codec, share: Share) -> Any:
     """A share as a flat batch that any table method takes: an array of numbers, or a `Column` of text."""
-    offsets, data = share
+    offsets, data = share[0], np.frombuffer(share[1], np.uint8)
     return data.view(codec.dtype).reshape(-1, *codec.shape) if offsets is None else codec.pack_spans(offsets, data)
 
 

@@ -159,11 +159,14 @@ class _Answer:
 
     def __init__(self, keys: Column, dtype: DType, shape: Shape) -> None:
         self.array = np.empty(keys.shape + shape, dtype)
-        self._rows = self.array.reshape(keys.count, *shape)
         self.width = TEXT_BYTES if dtype.hasobject else dtype.itemsize * math.prod(shape)
+        self._rows = self.array.reshape(-1)
+        if not dtype.hasobject:  # NumPy moves single items much faster than rows, and integers fastest
+            self._rows = self._rows.view(f"u{self.width}" if self.width in (1, 2, 4, 8) else f"V{self.width}")
 
     def bytes_for(self, positions: Array) -> int:
         return len(positions) * self.width + 200
 
-    def put(self, positions: Array, found: Array) -> None:
-        self._rows[positions] = found
+    def put(self, positions: Array, found: Any) -> None:
+        """`found` is an array, or the bytes of one."""
+        self._rows[positions] = found if self._rows.dtype.hasobject else np.frombuffer(found, self._rows.dtype)

@@ -92,7 +92,10 @@ class Shard:
             self._finish(intent, is_redo=True)
 
     def read(self, operation: str, keys: Share, defaults: Share | None = None) -> Any:
-        return read(self.table, operation, keys, defaults)
+        """Numbers go back as bare bytes, which take a fraction of the time to pickle."""
+        found = read(self.table, operation, keys, defaults)
+        is_numbers = isinstance(found, np.ndarray) and not found.dtype.hasobject
+        return pickle.PickleBuffer(found.view(np.uint8)) if is_numbers else found
 
     def write(self, stamp: Stamp, operation: str, keys: Share, values: Share | None = None) -> Any:
         """`insert`, `add`, `remove` or `pop`, unless it is done. Returns the result or error, the same each time."""

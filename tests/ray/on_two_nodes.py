@@ -169,6 +169,7 @@ KINDS = {
         numbers("float32", (2, 2)),
         0.5,
     ),
+    "bfloat16": ({"key_dtype": "int64", "value_dtype": "bfloat16"}, numbers("int64"), numbers("float32"), 0.5),
     "text": ({"key_dtype": str, "value_dtype": str, "default_value": "?"}, words, words, None),
     "objects": ({"key_dtype": str, "value_dtype": object}, words, objects, "none"),
 }
