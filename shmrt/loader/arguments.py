@@ -26,6 +26,8 @@ def check_dataset(dataset: Any) -> None:
             f"a dataset needs __len__ and __getitem__, and a {type(dataset).__name__} is no dataset. Open an LMDB with "
             "LMDBDataset or LMDBSamples; for an IterableDataset, use shmrt.torch.DataLoader."
         )
+    if type(dataset).__name__ == "DataFrame" and hasattr(dataset, "iloc"):
+        raise InvalidTypeError("indexing a DataFrame gives columns, not rows. Pass to_numpy() or to_dict('records').")
 
 
 def is_one_of(dataset: Any, *names: str) -> bool:

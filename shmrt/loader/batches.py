@@ -3,7 +3,10 @@
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from shmrt.errors import (
     DatasetChangedError,
@@ -66,6 +69,7 @@ class BatchMaker:
         self._reads_batches = not single and bool(getattr(dataset, "__getitems__", None))
         is_plain = type(dataset) in (list, tuple, range) or is_one_of(dataset, *_PLAIN_DATASETS)
         self.runs_users_code = not (is_plain and transform is None and collate_fn is None)
+        self._copies_rows = transform is not None and is_one_of(dataset, "ndarray", "memmap", "SharedTensor")
         self._needs_seeding = seeded and self.runs_users_code
 
     def find_generators(self) -> None:
@@ -135,7 +139,8 @@ class BatchMaker:
         """The indices that could be read, and their samples, transformed."""
         dataset, transform = self.dataset, self._transform
         if not self._reads_batches:
-            read = dataset.__getitem__ if transform is None else lambda index: transform(dataset[index])
+            fetch = partial(_own_row, dataset) if self._copies_rows else dataset.__getitem__
+            read = fetch if transform is None else lambda index: transform(fetch(index))
             return self._each(read, indices, indices, board, skips)
         try:
             samples = dataset.__getitems__(indices)
@@ -175,6 +180,12 @@ class BatchMaker:
         return [
             index for position, index in enumerate(indices) if position not in failed
         ] if failed else indices, results
+
+
+def _own_row(array: Any, index: Any) -> Any:
+    """A view would let a transform that works in place alter the dataset, or the file behind it."""
+    row = array[index]
+    return row.copy() if isinstance(row, np.ndarray | np.void) else row
 
 
 def blamed(casualty: Casualty, indices: list[Any] | None) -> Exception:

@@ -16,6 +16,7 @@ from shmrt.loader.sampling import Plan, Progress, Request
 
 if TYPE_CHECKING:
     from shmrt.loader.pool import WorkerPool
+    from shmrt.loader.worker import Desk
 
 # What a pass's `finish` returns for a result that is no batch.
 OMIT, STOP = object(), object()
@@ -30,8 +31,8 @@ class Engine:
     """What a loader keeps between passes: its settings, its idle workers and its figures.
 
     Each pass under way has a pool to itself, so that passes may overlap. With `start_inline`, each pass runs in this
-    process until it finds that slow. With `persistent=None`, workers serve another pass only if the
-    maker's likeness has stayed the same.
+    process until it finds that slow. With `persistent=None`, workers serve another pass only if the maker's likeness
+    has stayed the same, both here and in each of them.
     """
 
     def __init__(
@@ -65,14 +66,23 @@ class Engine:
             self.dismiss_idle_workers()
             self._persistent, likeness = False, None
         while self._idle:
-            pool = self._idle.pop()
-            # A forked child needs workers of its own.
-            if pool.is_usable and (likeness is None or likeness.matches(self._pools[pool])):
+            pool, is_fit = self._idle.pop(), False
+            try:
+                is_fit = pool.is_usable and self._is_up_to_date(pool, likeness)  # a forked child needs its own
+            finally:
+                if not is_fit:
+                    self.return_pool(pool, reusable=False)
+            if is_fit:
                 return pool
-            self.return_pool(pool, reusable=False)
-        pool = WorkerPool(self.maker, self.workers, self._context, self._timeout)
+        job = _Watched(self.maker, forked) if likeness and self.maker.runs_users_code else self.maker
+        pool = WorkerPool(job, self.workers, self._context, self._timeout)
         self._pools[pool] = likeness
         return pool
+
+    def _is_up_to_date(self, pool: "WorkerPool", likeness: Likeness | None) -> bool:
+        return likeness is None or (
+            likeness.matches(self._pools[pool]) and (not self.maker.runs_users_code or _Watched.are_unchanged(pool))
+        )
 
     def return_pool(self, pool: "WorkerPool", reusable: bool) -> None:
         if not pool.is_usable:
@@ -123,6 +133,31 @@ class Engine:
             "restarts": self._past_restarts + sum(pool.restarts for pool in pools),
             "skipped": len(self.skipped),
         }
+
+
+class _Watched:
+    """A maker whose workers notice if the user's code alters their copy, as a transform that works in place does."""
+
+    def __init__(self, maker: BatchMaker, forked: bool) -> None:
+        self._maker, self._forked = maker, forked
+
+    def start(self, worker: int) -> None:
+        self._maker.start(worker)
+        self._at_start = Likeness(self._maker.given, self._forked)
+
+    def serve(self, desk: "Desk", plan: Plan | None, step: int, listed: Any) -> None:
+        if plan is None:
+            desk.put(Likeness(self._maker.given, self._forked).matches(self._at_start))
+        else:
+            self._maker.serve(desk, plan, step, listed)
+
+    @staticmethod
+    def are_unchanged(pool: "WorkerPool") -> bool:
+        for worker in range(pool.size):
+            pool.submit(worker, None, [(worker, None)])
+        answer = all(pool.collect(worker)[1] is True for worker in range(pool.size))
+        pool.next_round()
+        return answer
 
 
 class Pass:

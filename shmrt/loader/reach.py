@@ -104,7 +104,7 @@ class Likeness:
         if self._forked and (_is_shared(type(owner)) or getattr(owner, "mode", None) in ("r", "r+", "w+")):
             return [layout]
         self._spend(array.size if array.dtype.hasobject else array.nbytes // _BYTES_PER_REFERENCE)
-        return [layout, *array.flat] if array.dtype.hasobject else [layout, np.asarray(array).tobytes()]
+        return [layout, *array.flat] if array.dtype.hasobject else [layout, hash(np.asarray(array).tobytes())]
 
 
 def generators_in(roots: Any) -> list[Any]:
@@ -131,6 +131,8 @@ def _references(value: Any, with_code: bool) -> list[Any]:
             return []
         members = [x for name, x in vars(value).copy().items() if callable(x) or not name.startswith(("__", "_abc_"))]
         return [*members, *(value.__bases__ if issubclass(kind, type) else ())]
+    if _is_lmdb_view(kind):
+        return [*value.__getstate__().values()]  # without what it caches on first use
     if kind.__dictoffset__ and _compiled_base(kind) is object:
         object.__getattribute__(value, "__dict__")  # made on demand, which would later look like a change
     keys = dict.keys(value) if issubclass(kind, dict) else ()  # the collector is not shown those that are text
@@ -157,9 +159,13 @@ def _is_library(code: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_shared(kind: type) -> bool:
-    home = str(kind.__module__)
-    is_view = home.startswith("shmrt.datasets") and hasattr(kind, "__getitem__")  # it is refreshed, and holds decoders
-    return home.startswith(_SHARED) and not is_view
+    return str(kind.__module__).startswith(_SHARED) and not _is_lmdb_view(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_lmdb_view(kind: type) -> bool:
+    """Unlike what lies behind it, one can be refreshed, and holds decoders."""
+    return str(kind.__module__).startswith("shmrt.datasets") and hasattr(kind, "__getitem__")
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmrt.errors import InvalidArgumentError
+from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.loader.permutation import shuffled
 from shmrt.loader.seeding import Generators, derive, seed_globals
 from shmrt.tensor.pytorch import is_tensor
@@ -140,6 +140,8 @@ class Sampling:
             yield step, indices
 
     def _check(self, indices: Any) -> None:
+        if any(isinstance(index, bool | np.bool_) for index in indices):
+            raise InvalidTypeError("a sampler gives indices, not a mask. Pass np.flatnonzero(mask).")
         checksum = zlib.crc32(repr([index for index in indices if isinstance(index, int | str | np.integer)]).encode())
         if self._checksum not in (None, checksum):
             raise InvalidArgumentError(

@@ -90,6 +90,35 @@ def test_workers_are_replaced_after_an_edit_and_only_then(monkeypatch):
             assert flat(loader) == [total]
 
 
+def halve(row):
+    row /= 2
+    return row
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_transform_that_works_in_place_gets_rows_of_its_own(workers):
+    with shmrt.SharedTensor((4, 1), "float32") as shared:
+        shared[:] = 8
+        for rows in (np.full((4, 1), 8.0), shared):
+            with Loader(rows, num_workers=workers, transform=halve) as loader:
+                assert [np.ravel(list(loader)).tolist() for _ in range(3)] == [[4] * 4] * 3
+            assert rows[:].tolist() == [[8]] * 4
+
+
+def test_workers_that_have_altered_their_copy_are_replaced(context):
+    rows = [np.full(1, 8.0) for _ in range(4)]
+    with Loader(rows, shuffle=True, num_workers=2, transform=halve, start_method=context) as loader:
+        assert [np.ravel(list(loader)).tolist() for _ in range(3)] == [[4] * 4] * 3
+
+
+def test_reading_shared_data_does_not_count_as_altering_it(tmp_path, context):
+    shmrt.write_lmdb(tmp_path, [b"a", b"b"])
+    with shmrt.LMDBSamples(tmp_path, decode="raw") as samples, shmrt.SharedList([b"a"]) as listed:
+        for dataset in (samples, samples.dataset, samples.dataset.as_array("uint8"), listed):
+            with Loader(dataset, num_workers=1, transform=len, start_method=context) as loader:
+                assert pids_after_a_pass(loader) == pids_after_a_pass(loader) != []
+
+
 def test_an_edit_during_a_pass_reaches_the_pass_after_an_overlapping_one():
     labels = [1]
     with Loader(labels, num_workers=1) as loader:

@@ -177,3 +177,10 @@ def test_a_sampler_is_told_the_epoch():
 def test_bad_arguments_are_refused_at_once(options, message):
     with pytest.raises(shmrt.InvalidArgumentError, match=message):
         Loader(**{"dataset": Numbers(4), **options})
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_mask_is_no_sampler(workers):
+    loader = Loader([10, 11], 2, sampler=np.array([True, False]), num_workers=workers)
+    with loader, pytest.raises(shmrt.InvalidTypeError, match="flatnonzero"):
+        list(loader)
