@@ -17,7 +17,7 @@ def read_columns(file: Path, key: str | None, value: str | None) -> tuple[dict[s
     arrow = require("pyarrow", extra="arrow")
     try:
         with file.open("rb") as stream, require("pyarrow.parquet", extra="arrow").ParquetFile(stream) as parquet:
-            key, value = _choose(parquet.schema_arrow.names, key, value, str(file))
+            key, value = _choose(_index_first(parquet.schema_arrow), key, value, str(file))
             columns = parquet.read(list(dict.fromkeys([key, value])))
     except (arrow.ArrowException, OSError) as error:
         raise CorruptDataError(f"{str(file)!r} cannot be read as Parquet: {str(error).strip()}") from None
@@ -39,6 +39,12 @@ def read_columns(file: Path, key: str | None, value: str | None) -> tuple[dict[s
             "Remove one of them."
         )
     return schema, keys, values
+
+
+def _index_first(schema: Any) -> list[str]:
+    """The columns as pandas shows them. It stores a frame's index last."""
+    index = (schema.pandas_metadata or {}).get("index_columns", ())
+    return sorted(schema.names, key=lambda name: name not in index)
 
 
 def _choose(names: list[str], key: str | None, value: str | None, file: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,13 @@ import numpy as np
 
 import shmrt
 from shmrt.cli import naming, output
-from shmrt.errors import InvalidArgumentError, MissingKeyError, ResourceMismatchError, ResourceNotFoundError
+from shmrt.errors import (
+    InvalidArgumentError,
+    MissingKeyError,
+    PathExistsError,
+    ResourceMismatchError,
+    ResourceNotFoundError,
+)
 from shmrt.tensor.dtypes import item_type
 
 
@@ -63,6 +70,8 @@ def show_value(value: Any) -> None:
 
 
 def save(name: str, container: str, file: Path) -> dict[str, Any]:
+    if file.is_file() and file.stat().st_size and not zipfile.is_zipfile(file):
+        raise PathExistsError(f"{str(file)!r} exists and is no saved table. Remove it, or save under another name.")
     with open_table(name, container, readonly=True) as table, output.progress("Saving"):
         table.save(file)
         return {"file": str(file), "entries": len(table), "file_bytes": file.stat().st_size}

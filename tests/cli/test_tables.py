@@ -114,6 +114,20 @@ def test_parquet_columns(load, container, keys, values):
     assert contents(container) == expected
 
 
+def test_a_pandas_index_is_the_key(tmp_path, container):
+    table = pa.table({"id": [7], "sku": ["a"]}, metadata={"pandas": '{"index_columns": ["sku"]}'})
+    pq.write_table(table, tmp_path / "file")
+    run("load", "t", tmp_path / "file", "--container", container)
+    assert contents(container) == {"a": 7}
+
+
+def test_save_does_not_overwrite_the_vocabulary(tmp_path, container):
+    (file := tmp_path / "words.txt").write_text("a")
+    run("load", "t", file, "--container", container)
+    assert "no saved table" in failure("save", "t", file, "--container", container)
+    assert file.read_text() == "a"
+
+
 def test_a_key_that_repeats_in_another_row_group(tmp_path, container):
     pq.write_table(pa.table({"k": list("abcdea"), "v": range(6)}), tmp_path / "file", row_group_size=2)
     assert "row 6: the key 'a' repeats row 1" in failure("load", "t", tmp_path / "file", "--container", container)
