@@ -232,6 +232,7 @@ class Store:
         step: cython.size_t = 1024 * READ_BLOCK
         start: cython.size_t = 0
         while start < batch.count:
+            view.follow_fork()
             with cython.nogil:
                 status: Status = read(view.generation, batch, start, min(start + step, batch.count))
             raise_for(status, self.attachment)

@@ -158,11 +158,10 @@ class DenseHashTable(TableCore, Resource, WritableTable):
         """
         size = self._batch_size() if batch_size is None else _whole_number("batch_size", batch_size, 1)
         view = self._parts()[1].current()
+        room = min(size, len(view) + 64)  # now, since the first batch may be asked for in a forked child
 
         def batches() -> Iterator[tuple[Array, Any]]:
-            for columns in self._scan(
-                view, min(size, len(view) + 64), BATCH_BYTES if batch_size is None else sys.maxsize
-            ):
+            for columns in self._scan(view, room, BATCH_BYTES if batch_size is None else sys.maxsize):
                 keys, values = self._arrays(*columns)
                 for start in range(0, len(keys), size):
                     yield keys[start : start + size], None if values is None else values[start : start + size]

@@ -28,6 +28,7 @@ cdef class View:
     cdef uint64_t token
 
     cdef bint enter(self) noexcept
+    cdef int follow_fork(self) except -1
 
 
 cdef int raise_for(Status status, Attachment attachment) except -1

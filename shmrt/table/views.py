@@ -108,6 +108,17 @@ class View:
         self.token, self.seat = self.generation.me.number, _take_seat(self.part)
         return not load(cython.address(head.is_retired), SEQ_CST)  # order: seats
 
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
+    def follow_fork(self) -> cython.int:
+        """Call after any Python code, such as a signal handler, since a forked child needs a seat of its own."""
+        if self.token != self.generation.me.number and not self.enter():
+            raise ResourceGoneError(
+                f"{self.part.attachment.label} has grown or been replaced since this iteration or lookup began in the "
+                "parent process. Begin it after the fork."
+            )
+        return 0
+
     def __dealloc__(self) -> None:
         if self.seat and self.token == self.generation.me.number:  # a forked copy's seat is its parent's
             store(self.seat, 0, SEQ_CST)  # order: seats
@@ -154,11 +165,7 @@ class View:
         """Fill blank columns from the group `cursor` on, and set their counts. Returns the cursor to go on from."""
         attachment: Attachment = self.part.attachment
         attachment.check()
-        if self.token != attachment.identity.number and not self.enter():
-            raise ResourceGoneError(
-                f"{attachment.label} has grown or been replaced since this iteration began in the parent process. "
-                "Begin it after the fork."
-            )
+        self.follow_fork()
         batch: Batch = batch_of(keys, None, values)
         batch.count = 0
         with cython.nogil:

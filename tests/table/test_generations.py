@@ -1,6 +1,10 @@
 """Old contents last as long as a call or an iteration is in them, and no longer."""
 
+import _thread
+import operator
 import os
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -99,3 +103,42 @@ def test_an_inherited_iteration_of_replaced_contents_raises(table):
     table.clear()
     in_child(finish)
     assert np.array_equal(values_of(batches), KEYS)
+
+
+def test_an_inherited_iteration_touches_no_freed_page(table):
+    """In a full /dev/shm that would be a bus error."""
+
+    def begin(pipe):
+        pipe.recv()
+        with pytest.raises(shmrt.ResourceGoneError) as raised:
+            next(iterations[0])
+        pipe.send(raised.typename)
+        pipe.recv()  # the traceback keeps the view, whose end would free the pages again
+
+    [part] = (path for path in segment_files() if path.name.startswith(f"{table.segment_name}."))
+    iterations = [table.export_batches(1000)]
+    with open(part, "rb") as file, Child(begin, talks=True) as child:
+        iterations.clear()
+        table.clear()
+        blocks = os.fstat(file.fileno()).st_blocks
+        child.send()
+        child.receive()
+        assert os.fstat(file.fileno()).st_blocks == blocks
+
+
+def test_a_lookup_that_a_signal_handler_forks_gives_no_wrong_answer(table):
+    def fork(*_):
+        reading, writing = os.pipe()
+        if os.fork():
+            os._exit(0)
+        os.close(writing)
+        os.read(reading, 1)  # until the parent has gone, and its seat with it
+        table.clear()
+
+    def look_up():
+        signal.signal(signal.SIGUSR1, fork)
+        calls = partial(_thread.interrupt_main, signal.SIGUSR1), partial(table.lookup, np.tile(KEYS, 30), -1)
+        with pytest.raises(shmrt.ResourceGoneError, match="after the fork"):
+            list(map(operator.call, calls))  # with no bytecode between them, the handler runs inside the lookup
+
+    in_child(look_up)
