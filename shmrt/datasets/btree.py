@@ -56,6 +56,9 @@ def is_intact(file: cython.pointer[File]) -> cython.bint:
     does so by overwriting T's meta page.
     """
     fence(ACQUIRE)  # keeps the caller's reads ahead of this one
+    tail: cython.p_uchar = file.tail  # another thread may clear it
+    if tail and not tail[0]:
+        return False
     return memcmp(file.base + file.stamp_at, file.stamp, STAMP_SIZE) == 0 and file.canary[0] == MARK
 
 

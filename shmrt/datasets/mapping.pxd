@@ -7,6 +7,7 @@ cdef class FileMapping:
     cdef uint8_t* scattered
     cdef uint8_t* sequential
     cdef uint64_t* canary
+    cdef uint8_t* tail
 
     cdef uint8_t* add(self, int which, int descriptor, uint64_t offset, uint64_t size, bint readahead)
 

@@ -5,6 +5,8 @@ Beside the read-only views lies a canary: a private copy of the last page in use
 the kernel drop even private copies, before it drops any data, so the mark is gone by the time that a view can show
 another file's bytes. A read that comes while the file is still short raises SIGBUS. The handler puts zeros in place of
 the canary and the views, and the read goes on. Either way, a reader that checks the mark afterwards knows.
+
+A cut inside that last page drops nothing and only zeroes the rest of it. That shows in the tail, its last nonzero byte.
 """
 
 import os
@@ -56,6 +58,9 @@ class FileMapping:
         self.canary[0] = MARK
         self.scattered = self.add(SCATTERED, descriptor, 0, size, bool(readahead))
         self.sequential = self.add(SEQUENTIAL, descriptor, 0, size, True) if readahead is None else self.scattered
+        while used > last_page and not self.scattered[used - 1]:
+            used -= 1
+        self.tail = self.scattered + used - 1 if used > last_page else cython.NULL
 
     @cython.cfunc
     def add(

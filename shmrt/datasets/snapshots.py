@@ -1,6 +1,7 @@
 """One committed state of a data file, and whether it can still be read."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from shmrt.datasets.files import open_data_file
@@ -30,8 +31,8 @@ class Snapshot:
             status = os.fstat(descriptor)  # after the meta page, so that the size covers what it describes
             self.version = version or Version(path, status.st_ino, status.st_mtime_ns, newest, pin)
             self.meta = self.version.meta
-            used = min(self.meta.page_count * self.meta.page_size, status.st_size)
-            self.mapping = FileMapping(descriptor, status.st_size, used, readahead)
+            self._used = min(self.meta.page_count * self.meta.page_size, status.st_size)
+            self.mapping = FileMapping(descriptor, status.st_size, self._used, readahead)
         self.device, self.size = status.st_dev, status.st_size
         if version is None:
             self._check_length()
@@ -70,6 +71,13 @@ class Snapshot:
         """Called when a writer, now at commit `newest`, may reuse this snapshot's pages unless a pin holds it back."""
         if newest <= self.meta.transaction or not self._is_pinned(newest):
             raise self._changed()
+
+    def has_shrunk(self) -> bool:
+        """False if the file no longer has its name."""
+        with suppress(OSError):
+            status = os.stat(self.path)
+            return (status.st_dev, status.st_ino) == (self.device, self.version.inode) and status.st_size < self._used
+        return False
 
     def damage(self) -> CorruptDataError:
         expected = self.meta.page_count * self.meta.page_size

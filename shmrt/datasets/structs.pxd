@@ -47,6 +47,7 @@ cdef struct Ranges:
 cdef struct File:
     uint8_t* base
     uint64_t* canary
+    uint8_t* tail
     uint64_t size
     uint64_t page_size
     uint64_t page_count

@@ -76,7 +76,7 @@ class Tree:
         meta = snapshot.meta
         self.dense = info.overflow_pages * 8 <= info.leaf_pages and info.leaf_pages * 2 >= meta.page_count
         file = cython.declare(File)
-        file.base, file.canary, file.size = mapping.scattered, mapping.canary, snapshot.size
+        file.base, file.canary, file.tail, file.size = mapping.scattered, mapping.canary, mapping.tail, snapshot.size
         file.page_size, file.header_size = meta.page_size, meta.header_size
         file.page_count = file.size // file.page_size
         file.origin, file.key_padding = (meta.header_size, 1) if meta.version == 3 else (0, 0)
@@ -94,6 +94,11 @@ class Tree:
             newest: uint64_t = newest_commit(cython.address(self.scattered))
             if self.scattered.canary[0] != MARK:
                 raise self.snapshot.overwritten()
+            if self.scattered.tail:
+                if self.snapshot.has_shrunk():
+                    raise self.snapshot.overwritten()
+                self.scattered.tail = self.sequential.tail = cython.NULL  # a writer may use that page, if it is free
+                return self.vouch(readable)
             self.snapshot.require_pin(newest)
         if not readable:
             raise self.snapshot.damage()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -43,6 +44,15 @@ def test_every_kind_of_read_raises(tmp_path, size, read):
         shutil.copyfile(twin, path)
         dataset.refresh()
         assert dataset[:] == NEW
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_cut_inside_the_last_page_raises(tmp_path, read):
+    path = make(tmp_path / "db", OLD, subdir=False)
+    with LMDBDataset(path) as dataset:
+        assert dataset[:] == OLD
+        os.truncate(path, len(Path(path).read_bytes().rstrip(b"\0")) - 1)
+        in_child(read_after_the_change, dataset, read)
 
 
 def cut_a_held_file(path):
