@@ -324,10 +324,9 @@ class Board(Arena):
             self.write(cython.address(head.dead_producers), head.dead_producers - 1)
         self.roles = self.roles & ~NEWCOMER | role
         self.write(cython.address(self.node(self.peer).state), self.roles)
-        if head.vacancies:
-            self.write(
-                cython.address(head.vacancies), 0 if role == NEWCOMER else head.vacancies & self.unfilled_roles()
-            )
+        if head.vacancies:  # a newcomer that is alone starts afresh; beside others, it may not be the one they miss
+            is_first: cython.bint = role == NEWCOMER and self.count(PEERS) == 1
+            self.write(cython.address(head.vacancies), 0 if is_first else head.vacancies & self.unfilled_roles())
 
     @cython.cfunc
     @cython.exceptval(check=False)

@@ -317,3 +317,13 @@ def test_newcomer_that_died_before_this_one_came_is_not_missed(container):
     until_dead(lambda: (shmrt.OrderedStagingMap(shared_name="map", container=container), die()))
     with shmrt.attach("map", container) as staging, pytest.raises(shmrt.WaitTimeoutError):
         staging.take(0, timeout=2.5)
+
+
+def test_another_consumer_does_not_hide_a_dead_newcomer(make, container):
+    staging = make(shared_name="map", container=container)
+    with pytest.raises(shmrt.WaitTimeoutError):
+        staging.take(0, timeout=0)
+    with Child(open_and_pause, container, talks=True) as producer:
+        producer.receive()
+    with shmrt.attach("map", container) as latecomer, pytest.raises(shmrt.PeerDiedError):
+        latecomer.take(1, timeout=10)
