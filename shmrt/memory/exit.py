@@ -24,6 +24,7 @@ def on_exit(callback: Callable[[bool], None]) -> None:
     arm()
     os.register_at_fork(after_in_child=arm)  # a finalizer runs only in the process that made it
     util.register_after_fork(callback, arm)  # multiprocessing clears them all in a new child
+    util.register_after_fork(callback, lambda _: watch_outcome())  # a child's arguments are unpickled before it starts
 
 
 def watch_outcome() -> None:
@@ -34,14 +35,24 @@ def watch_outcome() -> None:
     """
     global _child_frame
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and frame.f_code is not _BOOTSTRAP:  # leaves no cycle, which would keep callers' objects
+    while frame is not None and not _keeps_exit_code(frame):  # leaves no cycle, which would keep callers' objects
         frame = frame.f_back
     _child_frame = frame or _child_frame
+
+
+def _keeps_exit_code(frame: FrameType) -> bool:
+    is_spawn = frame.f_code.co_name == "spawn_main" and frame.f_globals["__name__"] == "multiprocessing.spawn"
+    return is_spawn or frame.f_code is _BOOTSTRAP
+
+
+def child_has_failed() -> bool:
+    """Whether this is a multiprocessing child whose target has ended in an error."""
+    return _child_frame is not None and bool(_child_frame.f_locals.get("exitcode"))
 
 
 def _ending_in_error() -> bool:
     if (error := sys.exception()) is not None:
         return not isinstance(error, SystemExit) or bool(error.code)
     if _child_frame is not None:
-        return bool(_child_frame.f_locals.get("exitcode"))
+        return child_has_failed()
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")

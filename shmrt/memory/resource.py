@@ -201,8 +201,10 @@ class Resource:
         self._close(failed=kind is not None and not issubclass(kind, SystemExit | GeneratorExit))
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not _is_finalizing():  # by then the exit hook has let go, and modules may be half torn down
-            self.close()
+        if self._is_open and not _is_finalizing():  # by then the exit hook has let go, and modules may be torn down
+            from shmrt.memory.exit import child_has_failed  # slow to import, and loaded by now
+
+            self._close(failed=child_has_failed())  # a failed child's locals may go before its exit hook runs
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check()

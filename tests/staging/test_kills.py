@@ -1,6 +1,7 @@
 """Deaths: at every write of every protocol, and what each means for the survivors."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -327,3 +328,25 @@ def test_another_consumer_does_not_hide_a_dead_newcomer(make, container):
         producer.receive()
     with shmrt.attach("map", container) as latecomer, pytest.raises(shmrt.PeerDiedError):
         latecomer.take(1, timeout=10)
+
+
+def divide(staging, divisor):
+    1 / divisor
+
+
+def attach_and_divide(container, divisor):
+    divide(shmrt.attach("map", container), divisor)
+
+
+@pytest.mark.parametrize("target", [divide, attach_and_divide])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_child_that_raises_before_its_first_call_counts_as_dead(make, container, method, target):
+    staging = make(shared_name="map", container=container)
+    with pytest.raises(shmrt.WaitTimeoutError):
+        staging.take(0, timeout=0)
+    argument = staging if target is divide else container
+    process = multiprocessing.get_context(method).Process(target=target, args=(argument, 0))
+    process.start()
+    process.join()
+    with pytest.raises(shmrt.PeerDiedError):
+        staging.take(0, timeout=10)
