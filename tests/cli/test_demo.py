@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import random
@@ -177,12 +178,18 @@ def test_a_worker_killed_from_outside(long_job):
     assert (errors, facts["restarts"], dict(facts["commonest"])) == ("", 1, long_job[1])
 
 
+def writes_in(job, folder):
+    """The file has no name yet, so only a descriptor shows it."""
+    with contextlib.suppress(FileNotFoundError):  # it closes others meanwhile
+        return any(link.readlink().match(f"{folder}/*/#*") for link in Path(f"/proc/{job.pid}/fd").iterdir())
+
+
 @pytest.mark.parametrize("stage", ["packing", "counting"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing(long_job, scratch, stage, number):
     before = segment_files()
     with start(long_job[0]) as job:
-        eventually(job.children if stage == "counting" else lambda: list(scratch.glob("*/.*")))
+        eventually(lambda: job.children() or (stage == "packing" and writes_in(job, scratch)))
         os.killpg(job.pid, number)
         assert job.communicate(timeout=PATIENCE) == ("", "")
         assert job.returncode == 128 + number
