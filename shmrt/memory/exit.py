@@ -15,8 +15,11 @@ _BOOTSTRAP = process.BaseProcess._bootstrap.__code__  # type: ignore[attr-define
 _child_frame: FrameType | None = None
 
 
-def on_exit(callback: Callable[[bool], None]) -> None:
-    """Call `callback(failed)` at the end of this process and of each process forked from it, maybe more than once."""
+def on_exit(callback: Callable[[bool | None], None]) -> None:
+    """Call `callback(failed)` at the end of this process and of each process forked from it, maybe more than once.
+
+    `failed` is None where only the exit status can tell: Python hides the argument of `sys.exit` from exit handlers.
+    """
 
     def arm(_: object = None) -> None:
         util.Finalize(None, lambda: callback(_ending_in_error()), exitpriority=-1000)
@@ -45,14 +48,21 @@ def _keeps_exit_code(frame: FrameType) -> bool:
     return is_spawn or frame.f_code is _BOOTSTRAP
 
 
-def child_has_failed() -> bool:
-    """Whether this is a multiprocessing child whose target has ended in an error."""
-    return _child_frame is not None and bool(_child_frame.f_locals.get("exitcode"))
+def is_failure(error: BaseException) -> bool:
+    return error.code not in (None, 0) if isinstance(error, SystemExit) else not isinstance(error, GeneratorExit)
 
 
-def _ending_in_error() -> bool:
-    if (error := sys.exception()) is not None:
-        return not isinstance(error, SystemExit) or bool(error.code)
+def dropped_in_error(dropper: FrameType | None) -> bool | None:
+    """`failed` for an object that the frame `dropper` let go of. An ending process drops its locals before it exits."""
     if _child_frame is not None:
-        return child_has_failed()
-    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        return bool(_child_frame.f_locals.get("exitcode"))
+    is_ending = dropper is None and threading.get_ident() == threading.main_thread().ident
+    return None if is_ending and process.parent_process() is None else False
+
+
+def _ending_in_error() -> bool | None:
+    if (error := sys.exception()) is not None:
+        return is_failure(error)
+    if _child_frame is None and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return True
+    return dropped_in_error(None)

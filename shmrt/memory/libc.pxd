@@ -37,6 +37,10 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil, void (*child)() noexcept nogil)
 
 
+cdef extern from "<stdlib.h>" nogil:
+    int on_exit(void (*handler)(int status, void *argument) noexcept nogil, void *argument)
+
+
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 

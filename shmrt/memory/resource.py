@@ -133,7 +133,7 @@ class Resource:
         return handle
 
     def _adopt(self, segment: Segment) -> None:
-        _watch_for_exit()
+        _exit_watcher()
         self._segment, self._spec = segment, segment.header.spec
         try:
             self._bind()
@@ -184,7 +184,7 @@ class Resource:
         self._segment.remove()
         self.close()
 
-    def _close(self, *, failed: bool) -> None:
+    def _close(self, *, failed: bool | None) -> None:
         if self.__dict__.pop("_is_open", False):  # one step, so that of racing threads only one goes on
             _handles.pop(id(self), None)
             try:
@@ -197,14 +197,12 @@ class Resource:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(failed=kind is not None and not issubclass(kind, SystemExit | GeneratorExit))
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(failed=error is not None and _exit_watcher().is_failure(error))
 
     def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._is_open and not _is_finalizing():  # by then the exit hook has let go, and modules may be torn down
-            from shmrt.memory.exit import child_has_failed  # slow to import, and loaded by now
-
-            self._close(failed=child_has_failed())  # a failed child's locals may go before its exit hook runs
+            self._close(failed=_exit_watcher().dropped_in_error(sys._getframe().f_back))
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check()
@@ -230,8 +228,8 @@ class Resource:
     def _bind(self) -> None:
         """Hook: set up this process's state from `self._spec` and `self._segment`. `__init__` may not have run."""
 
-    def _depart(self, *, failed: bool) -> None:
-        """Hook: the handle is closing or its process is ending, because of an exception if `failed`."""
+    def _depart(self, *, failed: bool | None) -> None:
+        """Hook: the handle is closing or its process is ending, in an error if `failed`. None: the exit status says."""
 
     def _unbind(self) -> None:
         """Hook: drop the references to the attachment and to mappings. Calls still running hold their own."""
@@ -253,13 +251,15 @@ def sweep(*, skip_own: bool = False) -> dict[str, int]:
 
 
 @cache
-def _watch_for_exit() -> None:
-    from shmrt.memory.exit import on_exit  # multiprocessing is slow to import
+def _exit_watcher() -> Any:
+    """The module that from now on watches for this process's end. It is slow to import."""
+    import shmrt.memory.exit
 
-    on_exit(_let_go_of_everything)
+    shmrt.memory.exit.on_exit(_let_go_of_everything)
+    return shmrt.memory.exit
 
 
-def _let_go_of_everything(failed: bool) -> None:
+def _let_go_of_everything(failed: bool | None) -> None:
     """The handles stay usable, for the sake of threads and exit handlers that run later."""
     for reference in _handles.valuerefs():
         if (handle := reference()) is not None:

@@ -240,9 +240,11 @@ class OrderedStagingMap(HotCalls, Resource):
         if self.shared_name is not None and not self._readonly:
             self._board.announce()
 
-    def _depart(self, *, failed: bool) -> None:
-        if self._board:
-            control.depart(self._board, failed=failed)
+    def _depart(self, *, failed: bool | None) -> None:
+        if self._board and failed is None:
+            control.depart_at_exit(self._board)
+        elif self._board:
+            control.depart(self._board, failed=bool(failed))
 
     def _unbind(self) -> None:
         self._board = None
@@ -284,12 +286,34 @@ class _Claim(AbstractContextManager[Any]):
 class _Reservation(_Claim):
     def _view(self, request: Any) -> Any:
         self._arrays: list[Any] = []
-        return self._staging._value(request, False, self._arrays)
+        value = self._staging._value(request, False, self._arrays)
+        self._handed_out = [(container, _items_of(container)) for container in _containers_in(value)]
+        return value
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         while self._arrays:
             self._arrays.pop().flags.writeable = False  # a late write would reach the consumer
+        handed_out, self._handed_out = self._handed_out, []
+        if kind is None and any([*map(id, _items_of(now))] != [*map(id, items)] for now, items in handed_out):
+            super().__exit__(InvalidArgumentError)
+            raise InvalidArgumentError(
+                "an item of the reserved value was replaced, added or removed, which cannot reach the entry, so "
+                "nothing was published. Fill the arrays in place: `value[name][...] = data`."
+            )
         super().__exit__(kind, *details)
+
+
+def _containers_in(value: Any) -> list[Any]:
+    found, waiting = {}, [value]
+    for item in waiting:
+        if isinstance(item, (dict, list, tuple)) and id(item) not in found:
+            found[id(item)] = item
+            waiting += _items_of(item)
+    return list(found.values())
+
+
+def _items_of(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
 async def _complete(request: Any, timeout: float | None) -> Any:

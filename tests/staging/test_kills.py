@@ -4,6 +4,8 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -282,6 +284,43 @@ def test_only_a_child_that_ends_in_an_exception_counts_as_dead(staging, context,
     process.start()
     process.join()
     assert staging.stats()["dead_producers"] == (not divisor)
+
+
+@pytest.mark.parametrize("code", [None, 0, 3, "bad input"])
+@pytest.mark.parametrize(
+    "program",
+    [
+        "staging = opened(); sys.exit(code)",
+        "def main(staging): sys.exit(code)\nmain(opened())",
+        "with opened(): sys.exit(code)",
+    ],
+    ids=["global", "local", "with"],
+)
+def test_a_program_that_exits_with_a_failing_status_counts_as_dead(make, container, program, code):
+    staging = make(shared_name="map", container=container)
+    start = f"import sys, shmrt\ncode = {code!r}\n"
+    start += f"def opened(): (staging := shmrt.attach('map', {container!r})).put(0, 0); return staging\n"
+    done = subprocess.run([sys.executable, "-c", start + program], capture_output=True, text=True)
+    assert done.stderr.strip() == (code if isinstance(code, str) else "")
+    assert (staging.take(0), staging.stats()["dead_producers"]) == (0, bool(code))
+
+
+def test_a_program_does_not_look_dead_while_its_interpreter_shuts_down(make, container):
+    staging = make(shared_name="map", container=container)
+    source = f"""if True:
+        import os, shmrt
+        class Last:
+            def __del__(self, os=os):
+                os.write(1, b".")
+                os.read(0, 1)
+        staging = shmrt.attach("map", {container!r})
+        staging.put(0, 0)
+        last = Last()
+    """
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        assert program.stdout.read(1) == b"."
+        assert staging.stats()["dead_producers"] == 0
+    assert (program.returncode, staging.stats()["dead_producers"]) == (0, 0)
 
 
 def open_and_pause(pipe, container):

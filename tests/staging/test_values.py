@@ -175,6 +175,26 @@ def test_readonly_handle_only_looks(make, container):
     assert (viewer.peek(0), viewer.keys(), 0 in viewer) == ("x", [0], True)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda value: value.update(x=np.ones(900)),
+        lambda value: value.update(other=1),
+        lambda value: value.pop("x"),
+        lambda value: value["nested"][0].__setitem__(0, 5),
+    ],
+)
+def test_replacing_a_reserved_array_publishes_nothing(staging, edit):
+    blanks = {"x": shmrt.Blank(900, "float64"), "nested": ([shmrt.Blank((), "int8")],)}
+    with pytest.raises(shmrt.InvalidArgumentError, match="in place"), staging.reserve_like(0, blanks) as value:
+        edit(value)
+    assert staging.keys() == []
+    with staging.reserve_like(0, blanks) as value:
+        value["x"][:] = 1
+        value["x"] += 1
+    assert staging.take(0)["x"].sum() == 1800
+
+
 def test_reserve_gives_the_form_that_it_was_asked_in(make):
     free, declared = make(), make(["int8", "float32"], shapes=[(2,), (900,)], names=["a", "b"])
     with free.reserve(0, (2, 3), "int8") as array:
