@@ -15,7 +15,9 @@ def as_bytes(key: object, what: str) -> bytes:
     if isinstance(key, (bytes, bytearray, memoryview)):
         return bytes(key)
     if not isinstance(key, str):
-        raise InvalidTypeError(f"{what} must be bytes or str, not {type(key).__name__}.")
+        raise InvalidTypeError(
+            f"{what} must be bytes or str, not {type(key).__name__}. Spell it out first, as with str()."
+        )
     try:
         return str.encode(key)
     except UnicodeEncodeError as error:

@@ -36,7 +36,11 @@ class Snapshot:
         self.device, self.size = status.st_dev, status.st_size
         if version is None:
             self._check_length()
-        elif status.st_ino != version.inode or not self._leads_to(newest, status.st_mtime_ns):
+        elif status.st_ino != version.inode:
+            raise DatasetChangedError(
+                f"{path!r} has been replaced since the dataset was opened. Call refresh() to read the new file."
+            )
+        elif not self._leads_to(newest, status.st_mtime_ns):
             raise self._changed()
 
     def _leads_to(self, newest: Meta, modified: int) -> bool:

@@ -32,6 +32,8 @@ def write_lmdb(
         )
     if isinstance(records, str | bytes) or (not hasattr(records, "__iter__") and not hasattr(records, "__getitem__")):
         raise InvalidTypeError(f"records must be a mapping or an iterable of records, not {type(records).__name__}.")
+    if hasattr(records, "columns"):
+        raise InvalidTypeError(f"iterating a {type(records).__name__} gives its columns. Pass zip(keys, values).")
     with _draft(target, overwrite) as draft:
         return _fill(draft, target, records.items() if isinstance(records, Mapping) else records)
 

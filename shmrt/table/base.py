@@ -93,6 +93,6 @@ class WritableTable(Table, MutableMapping[Any, Any]):
                 ):
                     raise InvalidTypeError(
                         "the contents must be a tuple (keys, values), a mapping, or an iterable of such batches; "
-                        f"got a {type(data).__name__} of something else."
+                        f"got {data!r:.80}."
                     )
                 yield from self._batches(batch)

@@ -218,5 +218,5 @@ def _does_not_fit(number: Any, dtype: DType, what: str) -> IntegerOverflowError:
         f"an integer of {number.bit_length()} bits" if isinstance(number, int) and number.bit_length() > 200 else number
     )
     return IntegerOverflowError(
-        f"the {what} must be {dtype.name}, which cannot hold {shown}. Convert them first, or use a wider dtype."
+        f"the {what} must be {dtype.name}, which cannot hold {shown}. Convert them first, or use another dtype."
     )

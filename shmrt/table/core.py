@@ -49,7 +49,7 @@ class TableCore:
         if batch.missing and defaults is None and (found is None or (default is _unset and not codec.has_default)):
             raise MissingKeyError(
                 f"{store.attachment.label} lacks the key {self._keys.unpack_one(packed, batch.first_missing)!r:.200} "
-                f"({batch.missing:,} of {batch.count:,} are missing). Pass default=, or ask `contains` first."
+                f"({batch.missing:,} of {batch.count:,} are missing). Pass a default, or ask `contains` first."
             )
         result: cnp.ndarray = codec.unpack(values, batch.found)
         if found is not None and (batch.missing or default is not _unset):

@@ -5,6 +5,7 @@ import signal
 
 import lmdb.verify
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import shmrt
@@ -134,3 +135,9 @@ def test_a_full_disk_leaves_nothing(tmp_path, limit):
 def test_a_mask_is_not_lost(tmp_path):
     with pytest.raises(shmrt.InvalidTypeError, match="record 0, a masked array"):
         shmrt.write_lmdb(tmp_path, [np.ma.array([1, 2], mask=[False, True])])
+
+
+def test_a_table_of_columns_is_not_taken_for_its_records(tmp_path):
+    with pytest.raises(shmrt.InvalidTypeError, match="columns"):
+        shmrt.write_lmdb(tmp_path / "out", pa.table({"text": ["a"]}))
+    assert not list(tmp_path.iterdir())
