@@ -25,7 +25,7 @@ All loops over groups are in this one module, because Cython cannot inline a cal
 
 import cython
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint64_t
-from cython.cimports.libc.string import memcmp, memset
+from cython.cimports.libc.string import memcmp
 from cython.cimports.shmrt.memory.libc import ACQUIRE, RELAXED, RELEASE, compiler_fence, fence, load, prefetch, store
 from cython.cimports.shmrt.table.heap import prefetch_records, record_at
 from cython.cimports.shmrt.table.layout import (
@@ -336,9 +336,8 @@ def _glance_at_pairs(
     salt: uint64_t = generation.salt
     groups: Words = generation.groups
     group_count: uint64_t = generation.group_count
-    pending: cython.pointer[uint16_t] = block.pending
+    expects_misses: cython.bint = block.expects_misses
     i: cython.size_t
-    memset(block.found, True, count)
     for i in range(min(count, AHEAD + 16)):
         _aim(block, i, firsts[i], salt, groups, group_count)
     for i in range(min(count, AHEAD)):
@@ -356,16 +355,19 @@ def _glance_at_pairs(
         difference: uint64_t = (load(slot, RELAXED) ^ block.firsts[i]) | (matches == 0)
         words[i] = load(slot + 1, RELAXED)
         fence(ACQUIRE)  # acquire: reuse
-        pending[0] = i
         difference |= load(group + STATE, RELAXED) ^ state
-        if block.expects_misses:  # settle the plain ones here, at a small price to the hits
-            block.found[i] = difference == 0
-            pending += (difference != 0) & ((matches | passers(state, block.hashes[i])) != 0)
-        else:
-            pending += difference != 0
-    left: cython.size_t = pending - block.pending
-    for i in range(left):
-        block.found[block.pending[i]] = False
+        block.found[i] = difference == 0
+        if expects_misses:  # settle the plain ones here, at a small price to the hits
+            block.doubtful[i] = (matches | passers(state, block.hashes[i])) != 0
+    left: cython.size_t = 0  # listing them is quicker in a pass of its own
+    if expects_misses:
+        for i in range(count):
+            block.pending[left] = i
+            left += block.doubtful[i] & ~block.found[i]
+    else:
+        for i in range(count):
+            block.pending[left] = i
+            left += block.found[i] ^ 1
     return left
 
 
