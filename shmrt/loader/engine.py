@@ -259,6 +259,7 @@ class Pass:
         # Workers do not speed up a gather, which is a plain copy.
         is_slow = self._probed[0] > reads or (engine.maker.gather is None and self._probed[1] > waited + _SLOW_SECONDS)
         if is_slow and self._was_slow:
+            engine.start_inline = engine.maker.gather is not None  # files get cached, but collating stays slow
             self._start_workers()
         self._was_slow = is_slow
 

@@ -346,6 +346,8 @@ def test_a_list_moves_to_workers_once_it_is_slow_to_collate(monkeypatch):
     with Loader(list(range(500)), 5) as loader:
         assert flat(loader) == list(range(500))
         assert loader.num_workers > 0
+        next(iter(loader))
+        assert loader.num_workers > 0
 
 
 def test_large_batches_are_gathered_by_threads_here_and_in_a_forked_child():
