@@ -179,7 +179,7 @@ class Actors:
 
         from tests.ray.clusters import on
 
-        make = ray.remote(num_cpus=0)(holder)
+        make = ray.remote(num_cpus=0, enable_task_events=False)(holder)
         self.actors = [make.options(**on(node)).remote(kind, shard, len(nodes)) for shard, node in enumerate(nodes)]
 
     def lookup(self, keys: Any) -> Any:

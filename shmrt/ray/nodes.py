@@ -104,7 +104,9 @@ def on_node(node: str) -> dict[str, Any]:
 @lru_cache(maxsize=4096)
 def find_method(part: Part, name: str, returns: int = 1) -> Any:
     """A method of the part's actor, or ValueError. A handle found by name does not keep its actor alive."""
-    return getattr(ray.get_actor(part.name, part.namespace), name).options(num_returns=returns)
+    return getattr(ray.get_actor(part.name, part.namespace), name).options(
+        num_returns=returns, enable_task_events=False
+    )
 
 
 _nearby: dict[Part, DenseHashTable | None] = {}
