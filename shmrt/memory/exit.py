@@ -21,8 +21,14 @@ def on_exit(callback: Callable[[bool | None], None]) -> None:
     `failed` is None where only the exit status can tell: Python hides the argument of `sys.exit` from exit handlers.
     """
 
+    def end() -> None:
+        failed = _ending_in_error()
+        if _child_frame is not None and not failed:
+            threading._shutdown()  # type: ignore[attr-defined]  # some versions join a child's threads only afterwards
+        callback(failed)
+
     def arm(_: object = None) -> None:
-        util.Finalize(None, lambda: callback(_ending_in_error()), exitpriority=-1000)
+        util.Finalize(None, end, exitpriority=-1000)
 
     arm()
     os.register_at_fork(after_in_child=arm)  # a finalizer runs only in the process that made it
@@ -57,12 +63,19 @@ def dropped_in_error(dropper: FrameType | None) -> bool | None:
     if _child_frame is not None:
         return bool(_child_frame.f_locals.get("exitcode"))
     is_ending = dropper is None and threading.get_ident() == threading.main_thread().ident
-    return None if is_ending and process.parent_process() is None else False
+    return None if is_ending and _status_tells() else False
+
+
+def _status_tells() -> bool:
+    """Not in a program that embeds Python: it has statuses of its own, and drops objects from no frame all the time."""
+    return _child_frame is None and process.parent_process() is None and bool(sys.orig_argv)
 
 
 def _ending_in_error() -> bool | None:
     if (error := sys.exception()) is not None:
         return is_failure(error)
-    if _child_frame is None and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return True
+    if _status_tells() and not threading.main_thread().is_alive():  # handlers run by hand come before `os._exit`
+        return None
+    if _child_frame is None:
+        return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     return dropped_in_error(None)

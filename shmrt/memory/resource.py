@@ -17,6 +17,7 @@ MAX_SIZE = 1 << 46
 _handles: "weakref.WeakValueDictionary[int, Resource]" = weakref.WeakValueDictionary()
 _pinned: "dict[int, Resource]" = {}  # pickled handles, whose receivers may not have attached yet
 _building: set[tuple[str, int]] = set()  # root and thread
+_awaits_status = False  # the exit hook has run, and has left the verdict to the exit status
 
 
 class Resource:
@@ -142,6 +143,8 @@ class Resource:
             raise
         self._is_open = True
         _handles[id(self)] = self
+        if _awaits_status:
+            self._depart(failed=None)
 
     @property
     def shared_name(self) -> str | None:
@@ -261,6 +264,8 @@ def _exit_watcher() -> Any:
 
 def _let_go_of_everything(failed: bool | None) -> None:
     """The handles stay usable, for the sake of threads and exit handlers that run later."""
+    global _awaits_status
+    _awaits_status = failed is None
     for reference in _handles.valuerefs():
         if (handle := reference()) is not None:
             handle._depart(failed=failed)

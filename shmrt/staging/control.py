@@ -7,9 +7,7 @@ import cython
 import numpy as np
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.stdint import INT64_MAX, int64_t, uint64_t
-from cython.cimports.libc.stdlib import malloc
 from cython.cimports.libc.string import memcpy
-from cython.cimports.posix.unistd import getpid
 from cython.cimports.shmrt.memory.libc import RELAXED, RELEASE, load, on_exit, store
 from cython.cimports.shmrt.memory.waiting import deadline_after
 from cython.cimports.shmrt.staging.board import Board
@@ -194,24 +192,20 @@ def depart(board: Board, *, failed: bool) -> None:
 
 
 def depart_at_exit(board: Board) -> None:
-    """Stay a peer until this process has gone, and count as dead unless its exit status is 0."""
-    if board.peer_token and board.peer_token == board.attachment.identity.number:
-        board.peer_token = 0
-        Py_INCREF(board.attachment)  # the token and the mapping must outlast the interpreter
-        Py_INCREF(board.window)
-        note = cython.cast(cython.pointer[uint64_t], malloc(16))
-        if note:
-            note[0], note[1] = getpid(), cython.cast(uint64_t, cython.address(board.node(board.peer).state))
-            on_exit(_give_up_roles, note)
+    """Count as dead unless the exit status is 0. Until then, threads and exit handlers may use the board as before."""
+    Py_INCREF(board)  # it must outlast the interpreter, with its token and its mapping
+    on_exit(_give_up_roles, cython.cast(cython.p_void, board))
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _give_up_roles(status: cython.int, argument: cython.p_void) -> cython.void:
-    note = cython.cast(cython.pointer[uint64_t], argument)
-    if status == 0 and note[0] == cython.cast(uint64_t, getpid()):  # a forked child inherits this handler
-        store(cython.cast(cython.pointer[uint64_t], note[1]), 0, RELEASE)
+def _give_up_roles(status: cython.int, board: cython.p_void) -> cython.void:
+    """There is no interpreter by now. A forked child inherits this handler, but has another token."""
+    token: uint64_t = cython.cast(Board, board).peer_token
+    if status == 0 and token and token == cython.cast(Board, board).attachment.identity.number:
+        peer = cython.cast(cython.pointer[Node], cython.cast(Board, board).base + cython.cast(Board, board).peer)
+        store(cython.address(peer.state), 0, RELEASE)
 
 
 def glance(board: Board) -> dict[str, Any]:

@@ -241,6 +241,11 @@ class OrderedStagingMap(HotCalls, Resource):
             self._board.announce()
 
     def _depart(self, *, failed: bool | None) -> None:
+        if failed is None and self.closed and self.shared_name is None:
+            import multiprocessing  # slow to import, and loaded by now
+
+            if multiprocessing.active_children():  # the exit waits for them, and they may wait to be left alone
+                failed = False
         if self._board and failed is None:
             control.depart_at_exit(self._board)
         elif self._board:

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -303,6 +304,56 @@ def test_a_program_that_exits_with_a_failing_status_counts_as_dead(make, contain
     done = subprocess.run([sys.executable, "-c", start + program], capture_output=True, text=True)
     assert done.stderr.strip() == (code if isinstance(code, str) else "")
     assert (staging.take(0), staging.stats()["dead_producers"]) == (0, bool(code))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "atexit.register(lambda: staging.put(1, bytes(2**25))); staging = opened(0)",
+        "kept = []; atexit.register(lambda: kept.append(opened(1))); opened(0)",
+        "atexit.register(lambda: staging.close()); staging = opened(0); sys.exit(3)",
+        "atexit.register(lambda: staging.finish()); staging = opened(0); sys.exit(3)",
+        "staging = opened(0); atexit._run_exitfuncs(); os._exit(0)",
+        "staging = opened(0); sys.last_value = ValueError()",
+        "sys.orig_argv.clear(); staging = opened(0); sys.exit(30)",
+    ],
+    ids=["late put", "late attach", "late close", "late finish", "handlers by hand", "error shown", "embedded"],
+)
+def test_a_program_that_ends_in_good_order_is_not_dead(make, container, program):
+    staging = make(shared_name="map", container=container)
+    start = "import atexit, os, sys, shmrt\n"
+    start += f"def opened(key): (staging := shmrt.attach('map', {container!r})).put(key, 0); return staging\n"
+    done = subprocess.run([sys.executable, "-c", start + program], capture_output=True, text=True)
+    assert (done.stderr, staging.take(0), staging.stats()["dead_producers"]) == ("", 0, 0)
+
+
+def put_after_returning(staging):
+    staging.put(0, 0)
+    threading.Thread(target=lambda: (threading.main_thread().join(), staging.put(1, 1))).start()
+
+
+def test_a_child_whose_thread_outlasts_its_target_is_not_dead(staging, context):
+    process = context.Process(target=put_after_returning, args=(staging,))
+    process.start()
+    process.join()
+    assert (len(staging), staging.stats()["dead_producers"]) == (2, 0)
+
+
+def test_a_parent_that_exits_leaves_its_child_alone_with_a_private_map():
+    source = """
+        import multiprocessing, sys, shmrt
+        def consume(staging):
+            try:
+                list(staging)
+            except shmrt.PeerDiedError as error:
+                print(error)
+        def main(staging):
+            multiprocessing.get_context("fork").Process(target=consume, args=(staging,)).start()
+            staging.put(0, 0)
+            sys.exit()
+        main(shmrt.OrderedStagingMap())
+    """
+    assert "every other process" in run_python(source)
 
 
 def test_a_program_does_not_look_dead_while_its_interpreter_shuts_down(make, container):
