@@ -49,12 +49,15 @@ class Generators:
 
     def __init__(self, own: Iterable[Any] = ()) -> None:
         # Those that start alike stay alike: that is how people crop an image and its mask in one place.
-        numbers: dict[bytes, int] = {}
+        numbers: dict[int, int] = {}
         self._own = [
-            (generator, numbers.setdefault(pickle.dumps(_plain(_state(generator))), len(numbers)))
+            (generator, numbers.setdefault(_fingerprint(generator), len(numbers)))
             for generator in own
-            if not _is_global(generator)
+            if generator not in _globals()
         ]
+
+    def own_fingerprints(self) -> list[int]:
+        return [_fingerprint(generator) for generator, _ in self._own]
 
     def seed(self, seed: int) -> None:
         seed_globals(seed)
@@ -79,10 +82,27 @@ class Generators:
         return Generators, ()  # each process finds its own
 
 
-def _is_global(generator: Any) -> bool:
+def reseeder() -> Callable[[int], None]:
+    """Seeds each global generator from a key and its present state, so that those of two processes that agree now
+    agree then, and others do not.
+    """
+    origins = [(generator, _fingerprint(generator)) for generator in _globals()]
+
+    def reseed(key: int) -> None:
+        for generator, origin in origins:
+            _seed(generator, derive(key, origin))
+
+    return reseed
+
+
+def _globals() -> list[Any]:
     functions: list[Any] = [random.random, np.random.random]
     torch = sys.modules.get("torch")
-    return generator in [*(function.__self__ for function in functions), torch and torch.default_generator]
+    return [*(function.__self__ for function in functions), *([torch.default_generator] if torch else [])]
+
+
+def _fingerprint(generator: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(pickle.dumps(_plain(_state(generator))), digest_size=8).digest())
 
 
 def _state(generator: Any) -> Any:

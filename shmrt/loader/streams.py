@@ -15,7 +15,7 @@ from shmrt.loader.batches import BatchMaker
 from shmrt.loader.engine import OMIT, STOP
 from shmrt.loader.reports import MEMO, POSITION
 from shmrt.loader.sampling import Plan
-from shmrt.loader.seeding import seed_globals
+from shmrt.loader.seeding import reseeder
 from shmrt.loader.worker import Desk
 from shmrt.tensor.nest import flatten
 
@@ -56,14 +56,14 @@ class StreamMaker(BatchMaker):
 
     def _begin(self, desk: Desk, plan: StreamPlan, worker: int, round_: int) -> None:
         if is_new := self._round < 0:
-            self._as_started = _plain_attributes(self.dataset)
+            self._as_started, self._reseed = self._condition(), reseeder()
         # What earlier passes did to the dead worker's copy of the dataset cannot be done again.
         self._strayed = is_new and bool(round_ and desk.board[_HAS_CHANGED])
         if desk.board[_TRAIL_ROUND] != round_:
             desk.board[_TRAIL] = 0
             desk.board[_TRAIL_ROUND] = round_
-        if plan.reseed:
-            seed_globals(plan.seed(worker))
+        if plan.reseed:  # to go on drawing, as PyTorch does, would leave a replacement no way to follow
+            self._reseed(plan.key)
         self._round, self._batches_made, self._samples_read, self._checksum = round_, 0, 0, 0
         self._samples = iter(())  # in case the next line raises
         self._samples = iter(self.dataset)
@@ -78,7 +78,12 @@ class StreamMaker(BatchMaker):
                 desk.board[_TRAIL] = self._batches_made << 32 | self._checksum
             elif self._batches_made == desk.board[_TRAIL] >> 32:
                 self._strayed = self._checksum != desk.board[_TRAIL] & 0xFFFFFFFF
-            desk.board[_HAS_CHANGED] |= _plain_attributes(self.dataset) != self._as_started
+            desk.board[_HAS_CHANGED] = desk.board[_HAS_CHANGED] or self._condition() != self._as_started
+
+    def _condition(self) -> Any:
+        """Enough to notice a dataset that counts its epochs, or shuffles with a generator of its own."""
+        counters = {name: value for name, value in getattr(self.dataset, "__dict__", {}).items() if type(value) is int}
+        return counters, self._generators.own_fingerprints()
 
     def _next(self, desk: Desk, plan: StreamPlan) -> list[Any]:
         self._batches_made += 1
@@ -114,8 +119,3 @@ def _checksum(batch: Any, checksum: int) -> int:
     for array in arrays:
         checksum = zlib.crc32(array.reshape(-1)[:: array.size // _CHECKED_ITEMS | 1].tobytes(), checksum)
     return checksum
-
-
-def _plain_attributes(dataset: Any) -> dict[str, Any]:
-    """Enough to notice a dataset that counts its epochs."""
-    return {name: value for name, value in getattr(dataset, "__dict__", {}).items() if type(value) is int}

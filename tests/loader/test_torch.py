@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import shmrt
@@ -116,6 +117,20 @@ def test_persistent_workers_begin_their_streams_again(in_order):
     for epoch in (one, other):
         assert sorted(flat(batch[0] for batch in epoch)) == [*range(5), *range(100, 117)]
     assert sorted(one) != sorted(other)
+
+
+def test_persistent_workers_that_were_seeded_alike_stay_alike():
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    with DataLoader(given.Dealt(None), None, worker_init_fn=lambda _: random.seed(1), **options) as loader:
+        epochs = [tuple(loader) for _ in range(3)]
+        psutil.Process(loader.stats()["worker_pids"][0]).kill()
+        epochs.append(tuple(loader))
+    assert len(set(epochs)) == 4 and all(sorted(epoch) == list(range(20)) for epoch in epochs)
+    with DataLoader(given.Dealt(random.Random(1)), None, **options) as loader:
+        assert sorted(loader) == sorted(loader) == list(range(20))
+        psutil.Process(loader.stats()["worker_pids"][0]).kill()
+        with pytest.raises(shmrt.WorkerDiedError, match="cannot go on"):
+            list(loader)
 
 
 @pytest.mark.parametrize("kind", ["Stream", "Augmented"])

@@ -77,6 +77,18 @@ class Stream(IterableDataset):
             yield 100 * worker + number, torch.rand(3000), np.random.rand(), noise
 
 
+class Dealt(IterableDataset):
+    """Right only if every worker shuffles alike."""
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        order, worker = list(range(20)), get_worker_info()
+        (self.generator or random).shuffle(order)
+        return iter(order[worker.id :: worker.num_workers])
+
+
 def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
     if isinstance(ours, torch.Tensor):
