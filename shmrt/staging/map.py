@@ -125,7 +125,7 @@ class OrderedStagingMap(HotCalls, Resource):
     def in_sequence(self, start: int = 0, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
         """Take `start`, `start + 1` and so on, passing over skipped keys, until the map is finished. For one consumer.
 
-        If the producers finish with a gap before later keys, this raises `MissingKeyError` rather than stop short.
+        If the producers finish with a gap or an incomplete entry, this raises `MissingKeyError`.
         """
         for key in count(as_key(start)):
             try:
@@ -133,6 +133,11 @@ class OrderedStagingMap(HotCalls, Resource):
             except KeySkippedError:
                 continue
             except StagingFinishedError:
+                if incomplete := self.incomplete_size():
+                    raise MissingKeyError(
+                        f"the producers finished without a whole entry under key {key}, and {incomplete:,} entries "
+                        "lack components. A producer that gives up on a key must call skip(key)."
+                    ) from None
                 if later := [other for other in self.keys() if other > key]:
                     raise MissingKeyError(
                         f"the producers finished without key {key}, and {len(later):,} later entries remain. "

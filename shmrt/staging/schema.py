@@ -147,7 +147,7 @@ class Declared:
         (dtype, shape), component = self.declared[index], repr(self.names[index]) if self.names else index
         if pytorch.is_tensor(value):
             found = as_dtype(value.dtype)
-        elif not hasattr(value, "dtype") or (item_type(dtype) and isinstance(value, np.ndarray | np.generic)):
+        elif not hasattr(value, "dtype") or (item_type(dtype) and hasattr(value, "__array__")):
             value, found = TensorMapper.for_dtype(dtype).convert(value), dtype
         else:
             value, found = np.asarray(value) if isinstance(value, np.generic) else value, value.dtype

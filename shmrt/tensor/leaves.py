@@ -6,7 +6,6 @@ simpler values, which the codec encodes in turn. `JOINS[kind](details, *parts)` 
 
 import io
 import pickle
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache
@@ -35,7 +34,7 @@ def split(value: Any) -> Split:
         return splitter(value) or _split_pickle(value)
     if isinstance(value, Blank):
         return _split_blank(value)
-    if _is_cpu_tensor(value):
+    if pytorch.is_cpu_tensor(value):
         return _split_tensor(value)
     if isinstance(value, tuple) and _is_bare_namedtuple(value):
         return NAMED, _pickled_class(type(value)), *value
@@ -75,14 +74,6 @@ def _split_blank(blank: Blank) -> Split:
 
 def is_plain_blank(blank: Blank) -> bool:
     return blank.torch_dtype is None and is_plain(blank.dtype)
-
-
-def _is_cpu_tensor(value: Any) -> bool:
-    """Subclasses, other devices and exotic tensors are left to PyTorch's own pickling."""
-    torch = sys.modules.get("torch")
-    if torch is None or type(value) is not torch.Tensor:
-        return False
-    return value.is_cpu and not (value.is_quantized or value.is_nested or value.is_mkldnn)
 
 
 def _split_tensor(tensor: Any) -> Split:
@@ -143,7 +134,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         cls: Any = type(value)
-        if isinstance(value, Blank) or _is_cpu_tensor(value) or (cls is np.ndarray and _is_fixed_width(value)):
+        if isinstance(value, Blank) or pytorch.is_cpu_tensor(value) or (cls is np.ndarray and _is_fixed_width(value)):
             self.leaves.append(value)
             return _leaf, (len(self.leaves) - 1,)
         if issubclass(cls, np.ndarray) and cls is not np.ndarray and _is_fixed_width(value):

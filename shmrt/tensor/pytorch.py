@@ -1,5 +1,8 @@
 """Zero-copy conversions between PyTorch's CPU tensors and arrays. PyTorch is imported only when one is needed."""
 
+import copyreg
+import io
+import pickle
 import sys
 from functools import cache
 from typing import Any
@@ -26,6 +29,29 @@ def is_tensor(value: object) -> bool:
     """Whether `value` is a PyTorch tensor."""
     module = sys.modules.get("torch")
     return module is not None and isinstance(value, module.Tensor)
+
+
+def is_cpu_tensor(value: Any) -> bool:
+    """Subclasses, other devices and exotic tensors are left to PyTorch's own pickling."""
+    module = sys.modules.get("torch")
+    if module is None or type(value) is not module.Tensor:
+        return False
+    return value.is_cpu and not (value.is_quantized or value.is_nested or value.is_mkldnn)
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle in which each tensor is just its own items. PyTorch's would hold the whole storage behind every view."""
+    if "torch" not in sys.modules:
+        return pickle.dumps(value, 5)
+    pickler = pickle.Pickler(stream := io.BytesIO(), 5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch().Tensor: _reduce}
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def _reduce(tensor: Any) -> Any:
+    is_bare = is_cpu_tensor(tensor) and tensor.layout is torch().strided and not (tensor.requires_grad or vars(tensor))
+    return (from_plain, to_plain(tensor)) if is_bare else tensor.__reduce_ex__(5)
 
 
 @cache
@@ -81,6 +107,8 @@ def as_array(value: Any) -> Array:
         return to_array(value)
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(nulls := getattr(value, "null_count", 0), int) and nulls:  # Arrow would make floats of integers
+        raise InvalidTypeError(f"{nulls:,} of the values are null. Fill or drop them.")
     first = value
     for _ in range(MAX_RANK):
         if not (isinstance(first, list | tuple) and first):

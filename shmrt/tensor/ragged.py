@@ -53,6 +53,7 @@ class RaggedTensor:
     @classmethod
     def from_rows(cls, rows: Iterable[Any], dtype: Any = None) -> Self:
         """Stack `rows`: arrays that differ only in length, ragged tensors, or lists. Each level of lists is ragged."""
+        rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows  # Arrow's items are scalars of its own
         rows = [as_array(row) if is_tensor(row) else row for row in rows]
         try:
             splits = np.cumsum([0, *map(len, rows)], dtype=np.int64)
@@ -156,7 +157,11 @@ def _concatenate(parts: list[Any], dtype: Any) -> Any:
     """The rows of all the `parts`, which are arrays or ragged tensors of one rank."""
     if not any(isinstance(part, RaggedTensor) for part in parts):
         # An empty row has no say in the dtype: `np.array([])` would turn integers into floats.
-        return _converted(np.concatenate([part for part in parts if len(part)] or parts), dtype)
+        parts = [part for part in parts if len(part)] or parts
+        joined = np.concatenate(parts)
+        if joined.dtype.kind == "f" and all(part.dtype.kind in "iu" for part in parts):  # signed beside uint64
+            joined = np.concatenate(parts, dtype=object).tolist()
+        return _converted(joined, dtype)
     if not all(isinstance(part, RaggedTensor) for part in parts):
         raise ValueError("their ragged ranks differ")
     splits = np.cumsum(np.concatenate([[0], *(part.row_lengths() for part in parts)]), dtype=np.int64)

@@ -23,6 +23,7 @@ from cython.cimports.shmrt.memory.liveness import Attachment
 from cython.cimports.shmrt.tensor.intrinsics import is_ascii
 
 from shmrt.errors import CorruptDataError, InvalidTypeError, OutOfRangeError
+from shmrt.tensor.pytorch import dumps
 
 BYTES = cython.declare(cython.int, 0)
 TEXT = cython.declare(cython.int, 1)
@@ -33,7 +34,6 @@ AHEAD = cython.declare(cython.Py_ssize_t, 8)
 LANDMARK_SPACING = cython.declare(cython.Py_ssize_t, 251)  # a prime, so that landmarks spread over the cache's sets
 RUN = 64  # records that iteration decodes at a time
 
-_dumps = cython.declare(object, pickle.dumps)
 _loads = cython.declare(object, pickle.loads)
 
 
@@ -106,7 +106,7 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
 @cython.cfunc
 def _pickled(item: object, position: cython.Py_ssize_t) -> bytes:
     try:
-        return _dumps(item, 5)
+        return dumps(item)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidTypeError(f"record {position}, a {type(item).__name__}, cannot be pickled: {error}") from error
 

@@ -123,6 +123,8 @@ class SharedTensor(Resource):
         return np.array(self.numpy(), dtype, copy=True) if copy else np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if not options.get("copy"):
+            self._check_writable()  # PyTorch ignores the protocol's read-only flag
         exporter = self.torch() if self.dtype.type.__module__ == "ml_dtypes" else self.numpy()  # NumPy cannot, there
         return exporter.__dlpack__(**options)
 

@@ -77,6 +77,12 @@ def test_in_sequence_orders_passes_skips_and_reports_gaps(make):
         next(gappy.in_sequence())
     assert gappy.take(1) == "late"
 
+    halves = make(["int8", "int8"])
+    halves.put(0, [1], indices=[0])
+    halves.finish()
+    with pytest.raises(shmrt.MissingKeyError, match="lack components"):
+        next(halves.in_sequence())
+
 
 @pytest.mark.parametrize("call", ["take", "take_smallest", "put"])
 @pytest.mark.parametrize(

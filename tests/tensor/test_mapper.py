@@ -5,6 +5,7 @@ from multiprocessing.shared_memory import SharedMemory
 import ml_dtypes
 import msgpack
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from shmrt import RawTensor, TensorMapper, TensorMetadata
@@ -206,3 +207,12 @@ def test_no_kind_of_integer_wraps(dtype, fits, wraps):
     assert mapper.convert(fits).tobytes() == fits.astype(mapper.dtype).tobytes()
     with pytest.raises(TypeError, match="would change"):
         mapper.convert(wraps)
+
+
+@pytest.mark.parametrize(("dtype", "exact"), [("float32", 2**24), ("float64", 2**53), ("bfloat16", 256), ("c8", 2**24)])
+def test_an_integer_is_not_rounded_to_a_float(dtype, exact):
+    mapper = TensorMapper.for_dtype(dtype)
+    assert complex(mapper.convert([exact])[0]) == exact
+    for given in ([exact + 1], np.array([exact + 1]), pa.array([1, None])):
+        with pytest.raises(InvalidTypeError, match=r"rounded|null"):
+            mapper.convert(given)

@@ -169,3 +169,24 @@ def test_a_named_list_of_pickled_records_is_not_served_stale(container):
         for changed in (records(label=1), records(box=2.0), records(twice=("ab",))):
             with pytest.raises(shmrt.ResourceMismatchError):
                 shmrt.SharedList(changed, "samples", container)
+
+
+def test_a_read_only_tensor_is_not_exported_for_writing(container):
+    with SharedTensor(2, "int8", shared_name="t", container=container, temporary=True):
+        reader = shmrt.attach("t", container, readonly=True)
+        with reader, pytest.raises(shmrt.ReadOnlyError):
+            reader.__dlpack__()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", ["int64", "bfloat16"])
+def test_a_list_of_views_does_not_repeat_their_storage(dtype):
+    import torch
+
+    rows = torch.arange(32_000).reshape(2000, 16).to(getattr(torch, dtype))
+    with SharedList(zip(rows, rows[:, 3], strict=True)) as records:
+        assert records.stats()["shared_bytes"] < 2000 * 1000
+        row, label = records[7]
+        assert torch.equal(row, rows[7]) and torch.equal(label, rows[7, 3])
+        row += 1
+        assert torch.equal(records[7][0], rows[7])

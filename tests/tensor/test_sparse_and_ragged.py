@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from hypothesis import given
@@ -105,3 +106,9 @@ def test_rows_and_padding_keep_their_values_or_raise():
         for tensor in (RaggedTensor(values, [0, 0, 1]), SparseTensor([[1]], values, [2])):
             with pytest.raises(InvalidTypeError, match="default value"):
                 tensor.to_dense(padding)
+
+
+def test_rows_keep_their_integers():
+    mixed = RaggedTensor.from_rows([np.array([2**53 + 1]), np.array([1], np.uint64)])
+    assert (mixed.dtype, mixed.tolist()) == (np.int64, [[2**53 + 1], [1]])
+    assert RaggedTensor.from_rows(pa.chunked_array([[[1]], [[2, 3]]])).to_dense().tolist() == [[1, 0], [2, 3]]
