@@ -15,11 +15,16 @@ _BOOTSTRAP = process.BaseProcess._bootstrap.__code__  # type: ignore[attr-define
 _child_frame: FrameType | None = None
 
 
-def on_exit(callback: Callable[[bool | None], None]) -> None:
+def on_exit(callback: Callable[[bool | None], None], warn_children: Callable[[], None]) -> None:
     """Call `callback(failed)` at the end of this process and of each process forked from it, maybe more than once.
 
     `failed` is None where only the exit status can tell: Python hides the argument of `sys.exit` from exit handlers.
+    `warn_children` runs earlier, if a process that has failed is about to join children, which may be waiting for it.
     """
+
+    def before_joining() -> None:
+        if _has_failed() and any(not child.daemon for child in process.active_children()):
+            warn_children()
 
     def end() -> None:
         failed = _ending_in_error()
@@ -28,6 +33,7 @@ def on_exit(callback: Callable[[bool | None], None]) -> None:
         callback(failed)
 
     def arm(_: object = None) -> None:
+        util.Finalize(None, before_joining, exitpriority=1000)
         util.Finalize(None, end, exitpriority=-1000)
 
     arm()
@@ -72,10 +78,14 @@ def _status_tells() -> bool:
 
 
 def _ending_in_error() -> bool | None:
+    is_last = sys.exception() is None and not threading.main_thread().is_alive()  # not run by hand, before `os._exit`
+    return None if is_last and _status_tells() else _has_failed()
+
+
+def _has_failed() -> bool:
+    """As far as Python shows."""
     if (error := sys.exception()) is not None:
         return is_failure(error)
-    if _status_tells() and not threading.main_thread().is_alive():  # handlers run by hand come before `os._exit`
-        return None
-    if _child_frame is None:
-        return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    return dropped_in_error(None)
+    if _child_frame is not None:
+        return bool(_child_frame.f_locals.get("exitcode"))
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")

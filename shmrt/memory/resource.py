@@ -248,8 +248,7 @@ def _unpickle(cls: type[Resource], reference: tuple[str, str, str], readonly: bo
 
 def sweep(*, skip_own: bool = False) -> dict[str, int]:
     """Collect this user's abandoned segments. What this process holds is alive, so there is no need to look at it."""
-    handles = [reference() for reference in _handles.valuerefs()] if skip_own else []
-    own = frozenset(handle.segment_name or "" for handle in handles if handle is not None)
+    own = frozenset(handle.segment_name or "" for handle in (_open_handles() if skip_own else ()))
     return files.sweep(names.user_prefix(), skip=own)
 
 
@@ -258,16 +257,24 @@ def _exit_watcher() -> Any:
     """The module that from now on watches for this process's end. It is slow to import."""
     import shmrt.memory.exit
 
-    shmrt.memory.exit.on_exit(_let_go_of_everything)
+    shmrt.memory.exit.on_exit(_let_go_of_everything, _fail_everywhere)
     return shmrt.memory.exit
+
+
+def _open_handles() -> list[Resource]:
+    return [handle for reference in _handles.valuerefs() if (handle := reference()) is not None]
+
+
+def _fail_everywhere() -> None:
+    for handle in _open_handles():
+        handle._depart(failed=True)
 
 
 def _let_go_of_everything(failed: bool | None) -> None:
     """The handles stay usable, for the sake of threads and exit handlers that run later."""
     global _awaits_status
     _awaits_status = failed is None
-    for reference in _handles.valuerefs():
-        if (handle := reference()) is not None:
-            handle._depart(failed=failed)
-            handle._segment.release()
+    for handle in _open_handles():
+        handle._depart(failed=failed)
+        handle._segment.release()
     sweep()  # children that were terminated on the way out may have been the last holders of something

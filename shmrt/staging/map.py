@@ -1,6 +1,7 @@
 """`OrderedStagingMap`: the public face of a board."""
 
 import operator
+import os
 import time
 import traceback
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -42,6 +43,7 @@ class OrderedStagingMap(HotCalls, Resource):
     """
 
     kind = "OrderedStagingMap"
+    _private_to = 0  # the process that made it, if it has no name
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class OrderedStagingMap(HotCalls, Resource):
         stated = [setting for setting, value in spec.items() if value and (setting, value) != ("producers", 1)]
         naming = Naming(shared_name, container, name, use_node_name_sharing, temporary, if_exists)
         self._open(naming, spec, size=BODY_SIZE, stated=stated, memfd=backing == "memfd")
+        self._private_to = os.getpid() if self.shared_name is None else 0
 
     def peek(self, key: int, indices: Indices = None, timeout: float | None = None) -> Any:
         """Wait for `key`, and return a copy of its value."""
@@ -251,6 +254,8 @@ class OrderedStagingMap(HotCalls, Resource):
 
             if multiprocessing.active_children():  # the exit waits for them, and they may wait to be left alone
                 failed = False
+        if failed and not self.closed and self._private_to == os.getpid():
+            self._board.announce()  # its children wait for it even if it has yet to put or take
         if self._board and failed is None:
             control.depart_at_exit(self._board)
         elif self._board:

@@ -14,7 +14,7 @@ import pytest
 
 import shmrt
 from tests.staging.helpers import payload, until_waiting
-from tests.support.processes import Child, in_child, run_python
+from tests.support.processes import PATIENCE, Child, in_child, run_python
 from tests.support.stepping import at_each_system_call, at_each_write
 
 SIZE = 300  # too large to be copied under the lock, and small enough to step through
@@ -272,6 +272,18 @@ def test_producer_that_dies_before_its_first_put_does_not_hang_its_parent():
             print(error)
     """
     assert "every other process" in run_python(source)
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", "staging.put(0, 0); 1 / 0", "with staging: sys.exit(1)"])
+def test_a_parent_that_fails_does_not_wait_for_a_child_that_waits_for_it(ending):
+    source = f"""if True:
+        import multiprocessing, sys, shmrt
+        staging = shmrt.OrderedStagingMap()
+        multiprocessing.get_context("fork").Process(target=list, args=[staging]).start()
+        {ending}
+    """
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 1 and "PeerDiedError" in done.stderr
 
 
 def put_and_divide(staging, divisor):
