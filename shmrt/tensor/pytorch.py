@@ -39,14 +39,23 @@ def is_cpu_tensor(value: Any) -> bool:
     return value.is_cpu and not (value.is_quantized or value.is_nested or value.is_mkldnn)
 
 
-def dumps(value: Any) -> bytes:
-    """A pickle in which each tensor is just its own items. PyTorch's would hold the whole storage behind every view."""
-    if "torch" not in sys.modules:
-        return pickle.dumps(value, 5)
-    pickler = pickle.Pickler(stream := io.BytesIO(), 5)
-    pickler.dispatch_table = {**copyreg.dispatch_table, torch().Tensor: _reduce}
-    pickler.dump(value)
-    return stream.getvalue()
+class RecordPickler:
+    """Pickles each tensor as just its own items. PyTorch's way would hold the whole storage behind every view."""
+
+    _pickler: pickle.Pickler | None = None  # making one takes longer than pickling a small record
+
+    def dumps(self, value: Any) -> bytes:
+        if "torch" not in sys.modules:
+            return pickle.dumps(value, 5)
+        if self._pickler is None:
+            self._stream = io.BytesIO()
+            self._pickler = pickle.Pickler(self._stream, 5)
+            self._pickler.dispatch_table = {**copyreg.dispatch_table, torch().Tensor: _reduce}
+        self._stream.seek(0)
+        self._pickler.dump(value)
+        self._pickler.memo = {}  # `clear_memo` would keep the room of the largest record, and wipe it each time
+        self._stream.truncate()
+        return self._stream.getvalue()
 
 
 def _reduce(tensor: Any) -> Any:

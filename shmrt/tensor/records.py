@@ -23,7 +23,7 @@ from cython.cimports.shmrt.memory.liveness import Attachment
 from cython.cimports.shmrt.tensor.intrinsics import is_ascii
 
 from shmrt.errors import CorruptDataError, InvalidTypeError, OutOfRangeError
-from shmrt.tensor.pytorch import dumps
+from shmrt.tensor.pytorch import RecordPickler
 
 BYTES = cython.declare(cython.int, 0)
 TEXT = cython.declare(cython.int, 1)
@@ -73,6 +73,7 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
     """The `ends` and `data` of `items`, as uint8 arrays."""
     ends: _Output = _Output()
     data: _Output = _Output()
+    dumps = RecordPickler().dumps
     kind: cython.int
     overflow: cython.int = 0
     number: int64_t
@@ -95,7 +96,7 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
                     kind = INTEGER
                     data.append(cython.address(number), 8)
             if kind == PICKLE:
-                encoded = _pickled(item, ends.used // 8)
+                encoded = _pickled(dumps, item, ends.used // 8)
         if encoded is not None:
             data.append(PyBytes_AS_STRING(encoded), len(encoded))
         end = data.used * 4 + kind
@@ -104,7 +105,7 @@ def pack(items: Iterable[Any]) -> tuple[Any, Any]:
 
 
 @cython.cfunc
-def _pickled(item: object, position: cython.Py_ssize_t) -> bytes:
+def _pickled(dumps: Any, item: object, position: cython.Py_ssize_t) -> bytes:
     try:
         return dumps(item)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
