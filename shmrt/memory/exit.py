@@ -60,6 +60,10 @@ def _keeps_exit_code(frame: FrameType) -> bool:
     return is_spawn or frame.f_code is _BOOTSTRAP
 
 
+def _has_failing_code(frame: FrameType) -> bool:
+    return bool(frame.f_locals.get("exitcode"))
+
+
 def is_failure(error: BaseException) -> bool:
     return error.code not in (None, 0) if isinstance(error, SystemExit) else not isinstance(error, GeneratorExit)
 
@@ -67,7 +71,7 @@ def is_failure(error: BaseException) -> bool:
 def dropped_in_error(dropper: FrameType | None) -> bool | None:
     """`failed` for an object that the frame `dropper` let go of. An ending process drops its locals before it exits."""
     if _child_frame is not None:
-        return bool(_child_frame.f_locals.get("exitcode"))
+        return _has_failing_code(_child_frame)
     is_ending = dropper is None and threading.get_ident() == threading.main_thread().ident
     return None if is_ending and _status_tells() else False
 
@@ -87,5 +91,5 @@ def _has_failed() -> bool:
     if (error := sys.exception()) is not None:
         return is_failure(error)
     if _child_frame is not None:
-        return bool(_child_frame.f_locals.get("exitcode"))
+        return _has_failing_code(_child_frame)
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")

@@ -42,12 +42,11 @@ class ClusterTable(Table):
         require_ray()
 
     def _require_same_kinds(self, spec: dict[str, Any], what: str, remedy: str) -> None:
-        for setting in ("key_dtype", "key_shape", "value_dtype", "value_shape"):
-            if spec[setting] != self._spec[setting]:
-                raise ResourceMismatchError(
-                    f"this {type(self).__name__} has {setting}={self._spec[setting]!r}, but {what} has "
-                    f"{setting}={spec[setting]!r}. {remedy}"
-                )
+        if setting := self._first_other_kind(spec):
+            raise ResourceMismatchError(
+                f"this {type(self).__name__} has {setting}={self._spec[setting]!r}, but {what} has "
+                f"{setting}={spec[setting]!r}. {remedy}"
+            )
 
     def close(self) -> None:
         """In the handle that created the table, remove it from every node. Any other handle only lets go."""

@@ -7,6 +7,8 @@ from typing import Any
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.tensor.dtypes import Array, DType, Shape
 
+KINDS = ("key_dtype", "key_shape", "value_dtype", "value_shape")
+
 
 class Table(Mapping[Any, Any]):
     """A subclass sets `_spec`, and the two `codecs` of it."""
@@ -37,6 +39,10 @@ class Table(Mapping[Any, Any]):
     def default_value(self) -> Any:
         """What `lookup` gives for a missing key. None if the table has no default."""
         return None if self._values is None else self._values.default()
+
+    def _first_other_kind(self, spec: dict[str, Any]) -> str | None:
+        """The first setting by which the entries of a table with `spec` would not fit this one."""
+        return next((setting for setting in KINDS if spec[setting] != self._spec[setting]), None)
 
 
 def spec_of(table: Table) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmrt.errors import IntegerOverflowError, InvalidArgumentError, InvalidTypeError
-from shmrt.tensor.dtypes import Array, DType, kind_of
+from shmrt.tensor.dtypes import Array, DType, changed_by_cast, kind_of
 from shmrt.tensor.pytorch import is_tensor, to_array
 
 
@@ -203,12 +203,7 @@ def _cast(array: Array, dtype: DType, what: str) -> Array:
 
 def _checked(array: Array, result: Array, what: str) -> Array:
     """`result`, if it equals `array` exactly."""
-    with np.errstate(all="ignore"):
-        lost = (result.real != array) | (result.real.astype(array.dtype) != array)  # `!=` alone goes through float64
-        for floats, integers in ((array, result), (result, array)):  # ARM's casts saturate, so 2.0 ** 63 gets past both
-            if floats.dtype.kind in "fc" and integers.dtype.kind in "iu":
-                lost |= floats.real >= np.float64(np.iinfo(integers.dtype).max + 1)
-    if lost.any():
+    if (lost := changed_by_cast(array, result)).any():
         raise _does_not_fit(array[lost][0], result.dtype, what)
     return result
 

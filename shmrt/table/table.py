@@ -12,7 +12,7 @@ import numpy as np
 from shmrt.errors import InvalidArgumentError, MissingKeyError, ResourceMismatchError
 from shmrt.memory.names import IfExists, Naming
 from shmrt.memory.resource import Resource
-from shmrt.table.base import WritableTable
+from shmrt.table.base import KINDS, WritableTable
 from shmrt.table.columns import Column
 from shmrt.table.core import TableCore
 from shmrt.table.generations import Keeper
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from shmrt.table.files import Path, SavedTable
 
 BATCH_BYTES = 4 << 20
-_KINDS = ("key_dtype", "key_shape", "value_dtype", "value_shape")
 
 
 class DenseHashTable(TableCore, Resource, WritableTable):
@@ -88,7 +87,7 @@ class DenseHashTable(TableCore, Resource, WritableTable):
             self._keeper.begin(self._store)
             fill(self._store)
 
-        self._open(naming, spec, size=ROOT_BYTES, build=build, stated=[*_KINDS, *stated], readonly=readonly)
+        self._open(naming, spec, size=ROOT_BYTES, build=build, stated=[*KINDS, *stated], readonly=readonly)
         self._is_readonly = self._readonly
 
     def _bind(self) -> None:
@@ -109,7 +108,7 @@ class DenseHashTable(TableCore, Resource, WritableTable):
         view = store.current()
         size, header = len(view), view.header
         return {
-            **{setting: self._spec[setting] for setting in _KINDS},
+            **{setting: self._spec[setting] for setting in KINDS},
             "size": size,
             "num_buckets": header["plan"]["buckets"],
             "load_factor": size / header["plan"]["buckets"],
@@ -285,12 +284,11 @@ class DenseHashTable(TableCore, Resource, WritableTable):
         self._check_writable()
         keeper, store = self._parts()
         with closing(SavedTable(path)) as saved:
-            for setting in _KINDS:
-                if saved.spec[setting] != self._spec[setting]:
-                    raise ResourceMismatchError(
-                        f"{self._segment.header.label} has {setting}={self._spec[setting]!r}, but the file has "
-                        f'{saved.spec[setting]!r}. Load it under another name, or with if_exists="replace".'
-                    )
+            if setting := self._first_other_kind(saved.spec):
+                raise ResourceMismatchError(
+                    f"{self._segment.header.label} has {setting}={self._spec[setting]!r}, but the file has "
+                    f'{saved.spec[setting]!r}. Load it under another name, or with if_exists="replace".'
+                )
             keeper.replace(store, lambda draft: self._read(draft, saved))
 
     def _read(self, store: Store, saved: "SavedTable") -> None:

@@ -65,6 +65,16 @@ def kind_of(dtype: DType) -> str:
     return dtype.kind
 
 
+def changed_by_cast(array: Array, result: Array) -> Array:
+    """Where `result`, a cast of `array`, does not equal it exactly."""
+    with np.errstate(all="ignore"):
+        lost = (result.real != array) | (result.real.astype(array.dtype) != array)  # `!=` alone goes through float64
+        for floats, integers in ((array, result), (result, array)):  # ARM's casts saturate, so 2.0 ** 63 gets past both
+            if floats.dtype.kind in "fc" and integers.dtype.kind in "iu":
+                lost |= floats.real >= np.float64(np.iinfo(integers.dtype).max + 1)
+    return lost
+
+
 def is_plain(dtype: DType) -> bool:
     """Whether `dtype` is one of NumPy's own bool, integer, float or complex types, in native byte order."""
     return dtype.num <= 23 and dtype.kind in "biufc" and dtype.isnative

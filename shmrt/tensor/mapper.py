@@ -9,7 +9,17 @@ import numpy as np
 
 from shmrt.errors import InvalidArgumentError, InvalidTypeError
 from shmrt.tensor import records
-from shmrt.tensor.dtypes import Array, DType, Shape, as_dtype, is_plain, item_type, kind_of, spell_dtype
+from shmrt.tensor.dtypes import (
+    Array,
+    DType,
+    Shape,
+    as_dtype,
+    changed_by_cast,
+    is_plain,
+    item_type,
+    kind_of,
+    spell_dtype,
+)
 from shmrt.tensor.metadata import TensorMetadata
 from shmrt.tensor.pytorch import as_array
 from shmrt.tensor.raw import RawTensor
@@ -141,9 +151,8 @@ def _require_unchanged(given: Array, array: Array) -> None:
             _require_unchanged(given[theirs], array[ours])
     elif given.size and kind_of(array.dtype) in "biuSU" and not np.array_equal(given, array):
         raise ValueError("some would change")
-    elif given.dtype.kind in "iu" and kind_of(array.dtype) in "fc":  # a long double holds either exactly
-        if not np.array_equal(given.astype(np.longdouble), array.real.astype(np.longdouble)):
-            raise ValueError("some integers would be rounded")
+    elif given.dtype.kind in "iu" and kind_of(array.dtype) in "fc" and changed_by_cast(given, array).any():
+        raise ValueError("some integers would be rounded")
     elif given.dtype.kind == array.dtype.kind in "mM" and not np.array_equal(given, array, equal_nan=True):
         raise ValueError("its unit is too coarse or too fine for some")
 
