@@ -20,6 +20,7 @@ import traceback
 
 import pytest
 
+from shmrt.memory import exit as exit_hooks
 from tests.support.processes import segment_files
 
 TRACEME, SINGLESTEP, SYSCALL = 0, 9, 24
@@ -103,6 +104,7 @@ class Death:
 def _be_traced(action, prepare):
     try:
         gc.disable()
+        exit_hooks.watch_outcome = lambda: None  # it writes nothing shared, and would step through all pytest's frames
         arguments = (prepare(),) if prepare else ()
         if _ptrace(TRACEME, 0, 0, 0):
             os._exit(77)
