@@ -79,15 +79,19 @@ def test_interrupts_at_random_moments_leave_everything_usable(container):
                 assert (value == key).all()
         shmrt.OrderedStagingMap(shared_name="churn", container=container, temporary=True).close()
 
+    def work_until_interrupted(turns):
+        """A function, since Python 3.13.0 leaves a loop's jump back outside the `try` around it."""
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1.5e-3))
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            work(next(turns))
+
     def suffer():
         sys.unraisablehook = lambda _: None  # an interrupt inside a destructor is printed and dropped
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         descriptors, turns, interrupts = psutil.Process().num_fds(), iter(range(10**9)), 0
         for _ in range(600):
             try:
-                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1.5e-3))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    work(next(turns))
+                work_until_interrupted(turns)
             except KeyboardInterrupt:
                 interrupts += 1
         gc.collect()
